@@ -1,0 +1,29 @@
+#include "base/log.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void log_line(const char *format, ...) {
+    char line[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    for (char *at = line; *at; at++) {
+        if (iscntrl((unsigned char)*at)) *at = '?';
+    }
+    fprintf(stderr, "caravan: %s\n", line);
+}
+
+bool log_debug_enabled(void) {
+    static atomic_int enabled = -1;
+    if (enabled < 0) {
+        const char *value = getenv("GGML_RPC_DEBUG");
+        enabled = value && *value && strcmp(value, "0") != 0;
+    }
+    return enabled;
+}
