@@ -1,0 +1,1 @@
+"""Makes the models that the demo, the tests and the benchmarks run."""

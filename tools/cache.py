@@ -1,0 +1,20 @@
+"""Files that are made once and kept."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from tools.llama_cpp import ROOT
+
+MODELS_DIR = ROOT / ".models"
+
+
+def cached(path: Path, write: Callable[[Path], object]) -> Path:
+    """Returns `path`, first having `write` make it if it is missing. It appears whole or not at all."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch) / path.name
+            write(partial)
+            partial.replace(path)
+    return path

@@ -1,0 +1,54 @@
+"""Makes named models in .models/, each only when it is missing, and prints their paths."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tools.cache import MODELS_DIR, cached
+from tools.llama_cpp import quantize
+from tools.smollm import write_smollm
+from tools.timing_model import FILE_TYPES, LLAMA_1B, write_timing_model
+
+REAL_MODEL = "smollm2-135m-instruct-q4_k_m"
+REAL_MODEL_F16 = "smollm2-135m-instruct-f16"
+
+
+def _write_quantized_smollm(path: Path, file_type: str) -> None:
+    quantize(model(REAL_MODEL_F16), path, file_type)
+
+
+def _writers() -> dict[str, Callable[[Path], None]]:
+    writers: dict[str, Callable[[Path], None]] = {}
+    for file_type in FILE_TYPES:
+        for family, shape in (("1b", LLAMA_1B), ("1b-untied", replace(LLAMA_1B, tied_output=False))):
+            writers[f"{family}-{file_type}"] = partial(write_timing_model, shape=shape, file_type=file_type)
+        writers[f"smollm2-135m-instruct-{file_type}"] = partial(_write_quantized_smollm, file_type=file_type)
+    return writers | {REAL_MODEL_F16: write_smollm}
+
+
+WRITERS = _writers()
+
+
+def model(name: str = REAL_MODEL) -> Path:
+    """The file of a model named in WRITERS."""
+    write = WRITERS[name]
+
+    def announce_and_write(path: Path) -> None:
+        print(f"making {MODELS_DIR.name}/{path.name}", file=sys.stderr)
+        write(path)
+
+    return cached(MODELS_DIR / f"{name}.gguf", announce_and_write)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.models", description=__doc__)
+    parser.add_argument("names", nargs="*", choices=sorted(WRITERS), help=f"default: {REAL_MODEL}")
+    for name in parser.parse_args().names or [REAL_MODEL]:
+        print(model(name))
+
+
+if __name__ == "__main__":
+    main()
