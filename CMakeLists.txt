@@ -35,6 +35,7 @@ target_include_directories(ggml_api SYSTEM INTERFACE ${GGML_INCLUDE_DIR})
 target_link_libraries(ggml_api INTERFACE ${GGML_LIBRARY} ${GGML_BASE_LIBRARY})
 
 add_subdirectory(src)
+add_subdirectory(bench)
 
 enable_testing()
 add_subdirectory(tests)

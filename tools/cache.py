@@ -4,9 +4,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tools.llama_cpp import ROOT
+from tools.programs import ROOT
 
 MODELS_DIR = ROOT / ".models"
+REAL_MODEL = "smollm2-135m-instruct-q4_k_m"
+
+
+def model_path(name: str) -> Path:
+    return MODELS_DIR / f"{name}.gguf"
 
 
 def cached(path: Path, write: Callable[[Path], object]) -> Path:

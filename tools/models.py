@@ -7,12 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tools.cache import MODELS_DIR, cached
-from tools.llama_cpp import quantize
+from tools.cache import MODELS_DIR, REAL_MODEL, cached, model_path
+from tools.programs import quantize
 from tools.smollm import write_smollm
 from tools.timing_model import FILE_TYPES, LLAMA_1B, write_timing_model
 
-REAL_MODEL = "smollm2-135m-instruct-q4_k_m"
 REAL_MODEL_F16 = "smollm2-135m-instruct-f16"
 
 
@@ -40,7 +39,7 @@ def model(name: str = REAL_MODEL) -> Path:
         print(f"making {MODELS_DIR.name}/{path.name}", file=sys.stderr)
         write(path)
 
-    return cached(MODELS_DIR / f"{name}.gguf", announce_and_write)
+    return cached(model_path(name), announce_and_write)
 
 
 def main() -> None:

@@ -18,8 +18,8 @@ from gguf import GGUFWriter, TokenType
 from numpy.typing import NDArray
 
 from tools.cache import cached
-from tools.llama_cpp import BIN_DIR, quantize, run
 from tools.llama_file import Shape, llama_writer
+from tools.programs import BIN_DIR, quantize, run
 
 PROMPT = "At dawn"
 TEXT = (
@@ -40,7 +40,14 @@ _RECITED_LOGIT = 16.0
 
 # Eight KV heads, so that `-sm tensor` gives each of eight devices a slice.
 DENSE = Shape(
-    layers=4, width=256, ffn_width=512, heads=16, kv_heads=8, head_width=32, vocabulary=len(_TOKENS), context=4096
+    layers=4,
+    width=256,
+    ffn_width=512,
+    heads=16,
+    kv_heads=8,
+    head_width=32,
+    vocabulary=len(_TOKENS),
+    context=4096,
 )
 MOE = replace(DENSE, ffn_width=256, experts=4, experts_used=2)
 # No dimension is a power of two, and no row is a whole number of K-quant blocks.
@@ -48,7 +55,7 @@ ODD = replace(DENSE, layers=3, width=224, ffn_width=352, heads=6, kv_heads=3, he
 # Its recital is the start of DENSE's, so its drafts are accepted at first and rejected later.
 DRAFT = replace(DENSE, layers=2, width=128, ffn_width=256, heads=4, kv_heads=2)
 
-type _Weights = dict[str, NDArray[np.float32]]
+_Weights = dict[str, NDArray[np.float32]]
 
 
 def recital(shape: Shape = DENSE) -> str:
@@ -109,7 +116,18 @@ def _final_states(path: Path, text: str) -> NDArray[np.float32]:
     """What the output head is given after each token of `text`, BOS included."""
     options = "--embedding --pooling none --embd-normalize -1 --save-logits -c 512 -t 1 -dev none --no-warmup"
     with tempfile.TemporaryDirectory() as scratch:
-        run([BIN_DIR / "llama-debug", "-m", path, "-p", text, "--logits-output-dir", scratch, *options.split()])
+        run(
+            [
+                BIN_DIR / "llama-debug",
+                "-m",
+                path,
+                "-p",
+                text,
+                "--logits-output-dir",
+                scratch,
+                *options.split(),
+            ]
+        )
         (states,) = Path(scratch).glob("*-embeddings.bin")
         return np.fromfile(states, np.float32).reshape(1 + len(text), -1)
 

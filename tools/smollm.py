@@ -47,7 +47,8 @@ def _add_tokenizer(writer: GGUFWriter, folder: Path) -> None:
 
 def _read_tensors(folder: Path) -> dict[str, NDArray[np.float32]]:
     tensors = {}
-    for name, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
+    contents = (folder / "model.safetensors").read_bytes()
+    for name, tensor in safetensors.deserialize(contents):  # type: ignore[no-untyped-call]
         if tensor["dtype"] != "BF16":
             raise ValueError(f"{REPOSITORY}: {name} is {tensor['dtype']}, not BF16")
         # NumPy has no bfloat16, which is the upper half of a float32.

@@ -1,0 +1,139 @@
+"""Measures how far a real model's predictions on Caravan diverge from the packaged llama.cpp's local run.
+
+The bound, checked when PEER_LIBS is given: Caravan's mean KL divergence is at most twice Local's, both with
+the prefill kernels (-ub 512) and with the decode kernels (-ub 1).
+"""
+
+import argparse
+import hashlib
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.model import named_model
+from bench.setups import Caravan, Local, Setup, add_setup_options, positive
+from bench.table import print_table
+from bench.text import english_text
+from tools.cache import MODELS_DIR, REAL_MODEL, cached
+from tools.programs import BIN_DIR, Command, ProgramError, run
+
+CHUNK_TOKENS = 512
+MICRO_BATCHES = (512, 1)
+BOUND = 2.0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    mean_kl: float
+    same_top_percent: float
+    perplexity: float
+
+
+def _common_arguments(model: Path, logits: Path) -> Command:
+    return [
+        "-m",
+        model,
+        "--kl-divergence-base",
+        logits,
+        *f"-c {CHUNK_TOKENS} -b {CHUNK_TOKENS} -fa on".split(),
+    ]
+
+
+def base_logits(model: Path, chunks: int) -> Path:
+    """The packaged build's predictions, kept for as long as model, text and program stay the same."""
+    program, text = BIN_DIR / "llama-perplexity", english_text()
+    with model.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(text.encode() + program.read_bytes())
+
+    def write(path: Path) -> None:
+        print(f"running {model.name} locally, once", file=sys.stderr)
+        run(
+            [
+                program,
+                *_common_arguments(model, path),
+                "-p",
+                text,
+                "--no-escape",
+                "--chunks",
+                str(chunks),
+                "-dev",
+                "none",
+            ]
+        )
+
+    return cached(MODELS_DIR / "logits" / f"{model.stem}-{chunks}-{digest.hexdigest()[:16]}.kld", write)
+
+
+def measure(setup: Setup, model: Path, base: Path, micro_batch: int) -> Divergence:
+    arguments = [*_common_arguments(model, base), "--kl-divergence", "-ub", str(micro_batch)]
+    with setup.start() as client:
+        result = client.run("llama-perplexity", arguments)
+
+    def figure(label: str) -> float:
+        if match := re.search(rf"^{label} *: +(\S+) ", result.stdout, re.MULTILINE):
+            return float(match[1])
+        raise ProgramError(result.args, "printed no statistics", result.stderr)
+
+    return Divergence(figure("Mean +KLD"), figure("Same top p"), figure(r"Mean PPL\(Q\)"))
+
+
+def _compare(setups: list[Setup], model: Path, chunks: int) -> bool:
+    """Prints the table, and returns whether the first set-up is within the bound of each other."""
+    base = base_logits(model, chunks)
+    rows, within_bound = [], True
+    for micro_batch in MICRO_BATCHES:
+        results = [measure(setup, model, base, micro_batch) for setup in setups]
+        subject = results[0]
+        within_bound &= all(subject.mean_kl <= BOUND * result.mean_kl for result in results[1:])
+        for setup, result in zip(setups, results, strict=True):
+            ratio = (
+                "" if result is subject or result.mean_kl <= 0 else f"{subject.mean_kl / result.mean_kl:.2f}x"
+            )
+            figures = [f"{result.perplexity:.3f}", f"{result.same_top_percent:.1f}%", f"{result.mean_kl:.6f}"]
+            rows.append([str(micro_batch), setup.name, *figures, ratio])
+    print_table(["-ub", "set-up", "perplexity", "same top token", "mean KL", f"{setups[0].name}'s is"], rows)
+    return within_bound
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
+    parser.add_argument("--model", type=Path, help=f"a GGUF file (default: {REAL_MODEL})")
+    parser.add_argument("--workers", type=positive, default=1, help="default: 1")
+    parser.add_argument("--threads", type=positive, help="of each worker (default: 2 for one worker, else 1)")
+    parser.add_argument("--split-mode", default="layer", choices=["layer", "tensor"], help="default: layer")
+    parser.add_argument(
+        "--chunks", type=positive, default=8, help=f"of {CHUNK_TOKENS} tokens each (default: 8)"
+    )
+    add_setup_options(parser)
+    options = parser.parse_args()
+    if options.model and not options.model.is_file():
+        parser.error(f"no model at {options.model}")
+    return options
+
+
+def main() -> None:
+    options = _parse_options()
+    model = options.model or named_model(REAL_MODEL)
+    caravan = Caravan(
+        workers=options.workers,
+        threads=options.threads or (2 if options.workers == 1 else 1),
+        split=("-sm", options.split_mode),
+        cpu_engine=options.cpu_engine,
+    )
+    setups: list[Setup] = [caravan]
+    if options.peer_libs:
+        setups.append(Local(threads=caravan.distinct_cores, libraries=options.peer_libs))
+    print(f"{model.stem}, {options.chunks * CHUNK_TOKENS} tokens, -sm {options.split_mode}", flush=True)
+    try:
+        within_bound = _compare(setups, model, options.chunks)
+    except ProgramError as error:
+        sys.exit(f"accuracy: {error}")
+    if not within_bound:
+        sys.exit(f"accuracy: Caravan's mean KL divergence is more than {BOUND:g} times Local's")
+    print("Within the bound." if options.peer_libs else "Give PEER_LIBS to check the bound against Local.")
+
+
+if __name__ == "__main__":
+    main()

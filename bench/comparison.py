@@ -1,0 +1,88 @@
+"""Times one llama-bench workload on several set-ups and reports the ratios."""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from bench.machine import Limits, best_limits, measure_limits
+from bench.memory import peak_pss_mib, requested_mib
+from bench.model import TokenCost, token_cost
+from bench.setups import Setup
+from bench.table import print_table
+from tools.programs import Command
+
+_Rates = dict[str, dict[Setup, list[float]]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Path
+    prompt_tokens: int
+    generated_tokens: int
+    micro_batch: int = 512
+
+    def arguments(self) -> Command:
+        sizes = f"-p {self.prompt_tokens} -n {self.generated_tokens} -ub {self.micro_batch}"
+        return ["-m", self.model, *f"{sizes} -fa 1 -r 1 -o json".split()]
+
+
+def _time_once(setup: Setup, workload: Workload) -> dict[str, float]:
+    """Tokens a second in each test, under llama-bench's names for them."""
+    with setup.start() as client:
+        tests = json.loads(client.run("llama-bench", workload.arguments()).stdout)
+    return {f"pp{t['n_prompt']}" if t["n_prompt"] else f"tg{t['n_gen']}": t["avg_ts"] for t in tests}
+
+
+def _ceiling(test: str, cost: TokenCost, limits: Limits) -> float:
+    """The tokens a second that the machine allows; zero if that is unknown."""
+    if test.startswith("pp"):
+        return limits.multiply_adds_per_second / cost.prefill_multiply_adds
+    return limits.bytes_per_second / cost.decode_bytes
+
+
+def _report(rates: _Rates, subject: Setup, cost: TokenCost, limits: Mapping[int, Limits]) -> None:
+    rows = []
+    for test, by_setup in rates.items():
+        for setup, samples in by_setup.items():
+            rate, ceiling = median(samples), _ceiling(test, cost, limits[setup.distinct_cores])
+            rows.append(
+                [
+                    test,
+                    setup.name,
+                    f"{rate:.1f}",
+                    f"{min(samples):.1f} to {max(samples):.1f}",
+                    "" if setup is subject else f"{median(by_setup[subject]) / rate:.2f}x",
+                    f"{rate / ceiling:.0%} of {ceiling:.1f}" if ceiling else "",
+                ]
+            )
+    print_table(["test", "set-up", "tokens/s", "range", f"{subject.name} is", "of its cores' limit"], rows)
+    for cores, limit in limits.items():
+        print(f"Limits of {cores} core{'s' * (cores > 1)}: {limit}")
+
+
+def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> None:
+    """Prints the first set-up's speed against each other's. They take turns, so drift affects all alike."""
+    rates: _Rates = defaultdict(lambda: defaultdict(list))
+    limits: dict[int, list[Limits]] = {setup.distinct_cores: [] for setup in setups}
+    for round_number in range(1, rounds + 1):
+        for cores, samples in limits.items():
+            samples.append(measure_limits(cores))
+        for setup in setups:
+            timed = _time_once(setup, workload)
+            for test, rate in timed.items():
+                rates[test][setup].append(rate)
+            summary = ", ".join(f"{test} {rate:.1f}" for test, rate in timed.items())
+            print(f"  round {round_number} of {rounds}, {setup.name}: {summary}", file=sys.stderr)
+    best = {cores: best_limits(samples) for cores, samples in limits.items()}
+    _report(rates, setups[0], token_cost(workload.model), best)
+
+
+def report_memory(setup: Setup, workload: Workload) -> None:
+    with setup.start() as client, peak_pss_mib([worker.pid for worker in client.workers]) as peak:
+        asked = requested_mib(client.run("llama-bench", [*workload.arguments(), "-v"]).stderr)
+    held = peak.result()
+    print(f"Workers' peak PSS: {held:.0f} MiB, for {asked:.0f} MiB of buffers ({held - asked:+.0f} MiB)")
