@@ -1,1 +1,26 @@
-# The CPU engine.
+# The CPU engine. The sources in kernels/ are compiled once for each instruction set, against the
+# primitives.h in that set's folder.
+file(GLOB engine_sources CONFIGURE_DEPENDS *.c ops/*.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
+add_library(caravan_cpu STATIC ${engine_sources})
+target_link_libraries(caravan_cpu PUBLIC caravan_base)
+
+function(caravan_instruction_set name)
+  add_library(caravan_cpu_${name} OBJECT ${kernel_sources})
+  target_include_directories(caravan_cpu_${name} PRIVATE ${name})
+  target_link_libraries(caravan_cpu_${name} PRIVATE ggml_api)
+  # The kernels are templates that only an optimiser specialises. Their tiles must round alike, so the
+  # compiler may not fuse multiplications and additions by itself.
+  target_compile_options(caravan_cpu_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  if(CARAVAN_SANITIZE)
+    target_compile_definitions(caravan_cpu_${name} PRIVATE KEEP_LOOPS)
+  endif()
+  string(TOUPPER ${name} upper_name)
+  target_compile_definitions(caravan_cpu PRIVATE HAVE_${upper_name})
+  target_sources(caravan_cpu PRIVATE $<TARGET_OBJECTS:caravan_cpu_${name}>)
+endfunction()
+
+caravan_instruction_set(portable -DKEEP_LOOPS)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  caravan_instruction_set(avx2 -mavx2 -mfma -mf16c)
+endif()

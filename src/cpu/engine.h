@@ -40,6 +40,9 @@ MUST_CHECK status engine_run(struct engine *engine, struct engine_plan *plan, st
 // Accepts NULL.
 void engine_plan_free(struct engine_plan *plan);
 
+// How many of the plan's nodes go to ggml's CPU backend.
+int engine_plan_fallback_count(const struct engine_plan *plan);
+
 // Call before reading or writing these bytes: weights that overlap them return to the standard layout.
 // Cheap when none does.
 void engine_expose(struct engine *engine, const void *data, size_t size_bytes);

@@ -1,0 +1,88 @@
+// How many threads are worth running. Only Linux tells more than the count of processors.
+#include "base/alloc.h"
+#include "cpu/engine.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int online_processors(void) {
+    return (int)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+}
+
+#ifdef __linux__
+#include <sched.h>
+
+// The first two numbers in a file; 0 for each that is missing.
+static void read_numbers(const char *folder, const char *name, long long numbers[2]) {
+    char path[PATH_MAX + 64], line[128] = "", *rest;
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (file && !fgets(line, sizeof line, file)) line[0] = '\0';
+    if (file) fclose(file);
+    numbers[0] = strtoll(line, &rest, 10);
+    numbers[1] = strtoll(rest, NULL, 10);
+}
+
+// A core goes by the number of its first hardware thread.
+static int physical_cores(void) {
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return online_processors();
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed)) continue;
+        char folder[64];
+        long long siblings[2];
+        snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
+        read_numbers(folder, "thread_siblings_list", siblings);
+        CPU_SET(access(folder, F_OK) == 0 ? siblings[0] : cpu, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
+static int folder_cpu_limit(const char *folder) {
+    long long quota[2], period[2];
+    read_numbers(folder, "cpu.max", quota);
+    if (quota[0] <= 0) {
+        read_numbers(folder, "cpu.cfs_quota_us", quota);
+        read_numbers(folder, "cpu.cfs_period_us", period);
+        quota[1] = period[0];
+    }
+    if (quota[0] <= 0 || quota[1] <= 0) return INT_MAX;
+    return (int)MIN((quota[0] + quota[1] - 1) / quota[1], INT_MAX);
+}
+
+// The tightest limit from this process's cgroup up to the root, in either version of cgroups.
+static int cgroup_cpu_limit(void) {
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    if (!file) return INT_MAX;
+    int limit = INT_MAX;
+    char line[PATH_MAX / 2], folder[PATH_MAX];
+    while (fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *group = strstr(line, ":/");
+        bool is_unified = strncmp(line, "0::", 3) == 0;
+        if (!group || !(is_unified || strstr(line, ":cpu,") || strstr(line, ":cpu:"))) continue;
+        const char *root = is_unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+        snprintf(folder, sizeof folder, "%s%s/", root, group + 1);
+        for (char *slash; (slash = strrchr(folder + strlen(root), '/'));) {
+            *slash = '\0';
+            int here = folder_cpu_limit(folder);
+            limit = MIN(limit, here);
+        }
+    }
+    fclose(file);
+    return limit;
+}
+
+int engine_default_thread_count(void) {
+    int cores = physical_cores(), limit = cgroup_cpu_limit();
+    return MAX(MIN(cores, limit), 1);
+}
+#else
+int engine_default_thread_count(void) {
+    return online_processors();
+}
+#endif

@@ -1,0 +1,109 @@
+// The kernels of one instruction set. They trust their arguments, never allocate, and touch no byte outside
+// the ranges they are given. A result never depends on how a job's rows were cut among calls.
+#pragma once
+
+#include "base/status.h"
+
+#include <ggml.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define PRODUCT_MAX_COLUMNS 512
+#define PRODUCT_SCRATCH_BYTES ((size_t)128 << 10)
+
+// outputs[c][first_row + r] = row r of the weights . inputs[c]
+struct product_job {
+    const uint8_t *weights;
+    size_t row_stride;
+    int64_t row_count;
+    int64_t depth;
+    int column_count;
+    const void *const *inputs;
+    float *const *outputs;
+    int64_t first_row;
+    void *scratch; // PRODUCT_SCRATCH_BYTES, aligned to 64
+};
+
+// Integer products on panels (see formats.h), with inputs rounded to 8 bits.
+struct quant_kernels {
+    size_t (*input_bytes)(int64_t depth);
+    void (*quantize)(const float *values, void *input, int64_t depth);
+    // Makes a whole panel from 1 to `lanes` rows.
+    void (*interleave)(const uint8_t *rows, size_t row_stride, int row_count, size_t row_bytes,
+                       uint8_t *panel);
+    // The weights are whole panels, whatever the row count.
+    void (*multiply)(const struct product_job *job);
+};
+
+// Float arithmetic on rows in the standard layout. Inputs are floats.
+struct float_kernels {
+    void (*to_float)(const void *row, float *values, int64_t count);
+    void (*from_float)(const float *values, void *row, int64_t count); // may be NULL
+    void (*multiply)(const struct product_job *job);
+    // outputs[c][0 .. depth) += the sum over r of inputs[c][r] * row r
+    void (*accumulate)(const struct product_job *job);
+};
+
+enum arithmetic { ARITHMETIC_ADD, ARITHMETIC_SUBTRACT, ARITHMETIC_MULTIPLY, ARITHMETIC_DIVIDE };
+
+struct activation {
+    enum {
+        ACTIVATION_RELU,
+        ACTIVATION_SIGMOID,
+        ACTIVATION_TANH,
+        ACTIVATION_SILU,
+        ACTIVATION_GELU,
+        ACTIVATION_GELU_QUICK,
+        ACTIVATION_CLAMPED_SILU,
+    } kind;
+    float alpha, limit; // of ACTIVATION_CLAMPED_SILU
+};
+
+// score = soft_cap * tanh(value * scale / soft_cap) + slope * mask
+struct score_bias {
+    float scale;
+    float soft_cap; // 0 for none
+    float slope;
+    const void *mask; // may be NULL
+    bool mask_is_half;
+};
+
+// `out` may be the same row as an input.
+struct row_kernels {
+    // `b` holds `count` values, or just one if `b_is_scalar`.
+    void (*combine)(enum arithmetic kind, float *out, const float *a, const float *b, bool b_is_scalar,
+                    int64_t count);
+    void (*scale)(float *out, const float *in, float factor, float bias, int64_t count);
+    void (*add_scaled)(float *out, const float *in, float factor, int64_t count);
+    // Divides by the root mean square, after taking off the mean if `centered`. `weights` may be NULL.
+    void (*normalize)(float *out, const float *in, const float *weights, bool centered, float epsilon,
+                      int64_t count);
+    // `gates` may be NULL.
+    void (*activate)(struct activation activation, float *out, const float *in, const float *gates,
+                     int64_t count);
+    // Both turn `count` values by a cosine and a signed sine each. A value's partner is its neighbour, or
+    // lies half the count away.
+    void (*rotate_neighbours)(float *out, const float *in, const float *cosines, const float *sines,
+                              int64_t count);
+    void (*rotate_halves)(float *out, const float *in, const float *cosines, const float *sines,
+                          int64_t count);
+    // Returns the largest score.
+    float (*score)(float *out, const float *in, const struct score_bias *bias, int64_t count);
+    // Replaces each score by exp(score - peak), and returns their sum.
+    float (*exponentiate)(float *scores, float peak, int64_t count);
+};
+
+struct kernels {
+    const char *name;
+    int lanes;
+    const struct quant_kernels *quant;  // by ggml type; all NULL where the type is not covered
+    const struct float_kernels *floats; // likewise
+    const struct row_kernels *rows;
+};
+
+// The sets that this processor runs, from the portable one at index 0 to the best; NULL past the last.
+const struct kernels *kernels_available(int index);
+
+// The best set, or the one that CARAVAN_CPU_ISA names.
+MUST_CHECK status kernels_choose(const struct kernels **kernels, struct error *error);

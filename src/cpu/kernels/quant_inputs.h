@@ -1,0 +1,47 @@
+// The inputs of integer products. Each block of an input is its 8-bit codes, then the 32-bit words that the
+// weight type needs (a start for each span, or the sums of each two groups), then a float scale.
+#pragma once
+
+#include "cpu/kernels/unpackers.h"
+
+INLINE int group_count(const struct unpacker *type) {
+    return type->block_size / type->group_size;
+}
+
+INLINE int min_pair_count(const struct unpacker *type) {
+    return type->min_factor ? (group_count(type) + 1) / 2 : 0;
+}
+
+INLINE size_t input_word_at(const struct unpacker *type, int index) {
+    return type->block_size + (size_t)4 * index;
+}
+
+INLINE size_t input_scale_at(const struct unpacker *type) {
+    return input_word_at(type, type->offset ? type->block_size / type->span : min_pair_count(type));
+}
+
+INLINE size_t input_block_bytes(const struct unpacker *type) {
+    return input_scale_at(type) + sizeof(float);
+}
+
+INLINE void quantize_block(const struct unpacker *type, const float *values, uint8_t *block) {
+    float scale = round_to_codes(values, type->block_size, block);
+    memcpy(block + input_scale_at(type), &scale, sizeof scale);
+    for (int span = 0; type->offset && span < type->block_size / type->span; span++) {
+        uint32_t start = dot_start(block + (size_t)span * type->span, type->span, type->offset);
+        memcpy(block + input_word_at(type, span), &start, sizeof start);
+    }
+    for (int group = 0; group < 2 * min_pair_count(type); group++) {
+        int16_t sum = 0;
+        for (int i = 0; group < group_count(type) && i < type->group_size; i++) {
+            sum = (int16_t)(sum + (int8_t)block[group * type->group_size + i]);
+        }
+        memcpy(block + input_word_at(type, 0) + group * sizeof sum, &sum, sizeof sum);
+    }
+}
+
+INLINE void quantize(const struct unpacker *type, const float *values, uint8_t *input, int64_t depth) {
+    for (int64_t at = 0; at < depth; at += type->block_size, input += input_block_bytes(type)) {
+        quantize_block(type, values + at, input);
+    }
+}

@@ -1,0 +1,40 @@
+// Vectors of LANES 32-bit lanes, on which C's operators work lane by lane. A cast between them keeps the
+// bits. An instruction set's primitives.h defines LANES and then includes this.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define VECTOR_BYTES ((size_t)LANES * 4)
+
+typedef float vec_f __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vec_i __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vec_u __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vec_bytes __attribute__((vector_size(VECTOR_BYTES)));
+
+// A function that is specialised for its constant arguments wherever it is called.
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE vec_u vec_load_words(const void *from) {
+    vec_u words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
+INLINE void vec_store_words(void *to, vec_u words) {
+    memcpy(to, &words, sizeof words);
+}
+
+INLINE vec_f vec_splat(float value) {
+    return value - (vec_f){0};
+}
+
+INLINE vec_f vec_to_float(vec_i values) {
+    return __builtin_convertvector(values, vec_f);
+}
+
+// `condition` is the result of a comparison.
+INLINE vec_f vec_select(vec_i condition, vec_f yes, vec_f no) {
+    return (vec_f)((condition & (vec_i)yes) | (~condition & (vec_i)no));
+}

@@ -1,0 +1,29 @@
+// Which memory holds weights in the kernel layout (see formats.h), and which must stay in the standard one.
+// Rows that do not fill a matrix's last panel keep the standard layout.
+#pragma once
+
+#include "cpu/workspace.h"
+
+struct layouts {
+    const struct workspace *workspace;
+    struct region *regions; // disjoint, by address
+    size_t count;
+    size_t capacity;
+    uint64_t generation; // changes whenever a layout does
+};
+
+void layouts_release(struct layouts *layouts);
+
+// Marks a tensor to be laid out by layouts_commit(), if it can be and nothing is known about its memory.
+void layouts_propose(struct layouts *layouts, const struct ggml_tensor *weights);
+
+void layouts_commit(struct layouts *layouts);
+
+// Whether exactly this tensor is laid out or proposed.
+bool layouts_holds(const struct layouts *layouts, const struct ggml_tensor *weights);
+
+// Weights that overlap these bytes return to the standard layout, or lose their proposal, for good.
+void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes);
+
+// Drops all knowledge of these bytes, without restoring them.
+void layouts_forget(struct layouts *layouts, const void *data, size_t size_bytes);
