@@ -1,0 +1,236 @@
+#include "link/hub.h"
+
+#include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/log.h"
+#include "base/thread.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+// Longer than the gaps between a busy thread's waits, and short enough for socket buffers to bridge.
+#define TAKEOVER_DELAY_NS (5 * MILLISECOND_NS)
+
+enum poller { POLLER_NONE, POLLER_WAITER, POLLER_BACKGROUND };
+
+struct hub {
+    pthread_mutex_t lock;
+    pthread_cond_t changed; // for waiters, while another thread polls
+    pthread_cond_t duty;    // for the background thread, while it does not poll
+    struct channel *channels;
+
+    enum poller poller; // at most one thread sleeps in poll(), and owns `watches`
+    struct pollfd *watches;
+    size_t watch_capacity;
+    int wake[2];
+    bool woken;
+
+    int sleepers;
+    int64_t last_wait_ns;
+    int64_t flush_due_ns;
+    bool parked; // the background thread wants to hear when the last sleeper leaves
+    atomic_bool halted;
+};
+
+void hub_lock(struct hub *hub) {
+    pthread_mutex_lock(&hub->lock);
+}
+
+void hub_unlock(struct hub *hub) {
+    pthread_mutex_unlock(&hub->lock);
+}
+
+static void wake_poller(struct hub *hub) {
+    if (hub->poller == POLLER_NONE || hub->woken) return;
+    hub->woken = descriptor_send(hub->wake[1], "", 1, -1);
+}
+
+// Whoever is responsible for the links must look at them again.
+static void rouse(struct hub *hub) {
+    wake_poller(hub);
+    if (hub->poller == POLLER_NONE) pthread_cond_signal(&hub->duty);
+}
+
+void hub_notify(struct hub *hub) {
+    pthread_cond_broadcast(&hub->changed);
+    if (hub->poller == POLLER_WAITER) wake_poller(hub);
+}
+
+static bool any_blocked(const struct hub *hub) {
+    for (const struct channel *channel = hub->channels; channel; channel = channel->next) {
+        if (!channel->closed && channel_is_blocked(channel)) return true;
+    }
+    return false;
+}
+
+static bool transmit_all(struct hub *hub) {
+    bool moved = false;
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
+        moved |= channel_transmit(channel);
+    }
+    return moved;
+}
+
+static void mark_all_due(struct hub *hub) {
+    hub->flush_due_ns = NEVER_NS;
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
+        if (channel->due < channel->outgoing.size) LOG_DEBUG("flush to %s", channel->label);
+        channel->due = channel->outgoing.size;
+    }
+}
+
+void hub_flush(struct hub *hub) {
+    mark_all_due(hub);
+    if (transmit_all(hub)) hub_notify(hub);
+    if (any_blocked(hub)) rouse(hub);
+}
+
+void hub_flush_within(struct hub *hub, int64_t delay_ns) {
+    int64_t due_ns = clock_now_ns() + delay_ns;
+    if (hub->flush_due_ns <= due_ns) return;
+    hub->flush_due_ns = due_ns;
+    pthread_cond_signal(&hub->duty);
+    if (hub->poller == POLLER_BACKGROUND) wake_poller(hub);
+}
+
+// One turn for every channel. Returns whether anything moved.
+static bool pump(struct hub *hub) {
+    bool moved = transmit_all(hub);
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
+        moved |= channel_receive(channel);
+    }
+    for (struct channel **place = &hub->channels; *place;) {
+        struct channel *channel = *place;
+        if (channel->closed) {
+            *place = channel->next;
+            channel_free(channel);
+        } else {
+            place = &channel->next;
+        }
+    }
+    if (moved) {
+        pthread_cond_broadcast(&hub->changed);
+        wake_poller(hub); // what it is watching for may be out of date
+    }
+    return moved;
+}
+
+static void poll_links(struct hub *hub, enum poller poller, int64_t deadline_ns) {
+    size_t count = 1;
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) count++;
+    if (count > hub->watch_capacity) {
+        hub->watches = alloc_resized(hub->watches, count * sizeof *hub->watches);
+        hub->watch_capacity = count;
+    }
+    struct pollfd *watch = hub->watches;
+    *watch++ = (struct pollfd){.fd = hub->wake[0], .events = POLLIN};
+    bool ready = false;
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
+        short events = channel_is_blocked(channel) ? POLLIN | POLLOUT : POLLIN;
+        ready |= channel->link->methods->arm(channel->link, events, watch++) || channel->closed;
+    }
+    hub->poller = poller;
+    hub_unlock(hub);
+    poll(hub->watches, count, ready ? 0 : clock_timeout_ms(deadline_ns));
+    hub_lock(hub);
+    hub->poller = POLLER_NONE;
+    char byte = 0;
+    if (hub->woken) hub->woken = !descriptor_receive(hub->wake[0], &byte, 1, NULL);
+    pthread_cond_broadcast(&hub->changed); // another waiter may have to poll now
+}
+
+static void sleep_until(struct hub *hub, int64_t deadline_ns) {
+    hub->sleepers++;
+    if (hub->poller == POLLER_NONE) {
+        poll_links(hub, POLLER_WAITER, deadline_ns);
+        pump(hub);
+    } else {
+        if (hub->poller == POLLER_BACKGROUND || any_blocked(hub)) wake_poller(hub);
+        condition_wait_until(&hub->changed, &hub->lock, deadline_ns);
+    }
+    if (--hub->sleepers == 0 && hub->parked) pthread_cond_signal(&hub->duty);
+}
+
+void hub_wait(struct hub *hub, int64_t spin_until_ns, int64_t deadline_ns) {
+    mark_all_due(hub);
+    hub->last_wait_ns = clock_now_ns();
+    if (pump(hub)) {
+        if (any_blocked(hub)) rouse(hub);
+    } else if (hub->last_wait_ns < spin_until_ns) {
+        hub_unlock(hub);
+        sched_yield(); // whoever we wait for may need this core
+        hub_lock(hub);
+    } else {
+        sleep_until(hub, deadline_ns);
+        hub->last_wait_ns = clock_now_ns();
+    }
+}
+
+static void *background(void *argument) {
+    struct hub *hub = argument;
+    hub_lock(hub);
+    while (!hub->halted) {
+        int64_t now_ns = clock_now_ns();
+        int64_t takeover_ns = any_blocked(hub) ? 0 : hub->last_wait_ns + TAKEOVER_DELAY_NS;
+        if (now_ns >= hub->flush_due_ns) {
+            hub_flush(hub);
+        } else if (hub->sleepers || now_ns < takeover_ns) {
+            hub->parked = now_ns >= takeover_ns;
+            condition_wait_until(&hub->duty, &hub->lock,
+                                 MIN(hub->flush_due_ns, hub->parked ? NEVER_NS : takeover_ns));
+            hub->parked = false;
+        } else {
+            pump(hub);
+            poll_links(hub, POLLER_BACKGROUND, hub->flush_due_ns);
+        }
+    }
+    hub_unlock(hub);
+    return NULL;
+}
+
+status hub_create(struct hub **hub, struct error *error) {
+    int wake[2];
+    TRY(descriptor_pair(wake, error));
+    *hub = alloc_zeroed(1, sizeof **hub);
+    **hub = (struct hub){.wake = {wake[0], wake[1]}, .flush_due_ns = NEVER_NS};
+    pthread_mutex_init(&(*hub)->lock, NULL);
+    pthread_cond_init(&(*hub)->changed, NULL);
+    pthread_cond_init(&(*hub)->duty, NULL);
+    thread_start(background, *hub);
+    return STATUS_OK;
+}
+
+struct channel *hub_attach(struct hub *hub, struct link *link, const struct channel_handlers *handlers,
+                           void *owner, const char *label) {
+    struct channel *channel = alloc_zeroed(1, sizeof *channel);
+    *channel = (struct channel){
+        .next = hub->channels, .link = link, .handlers = handlers, .owner = owner, .label = label};
+    hub->channels = channel;
+    rouse(hub);
+    return channel;
+}
+
+// The channel is freed by the next pump, since a handler may be calling from inside a walk of the list.
+void hub_detach(struct hub *hub, struct channel *channel) {
+    channel_hang_up(channel);
+    rouse(hub);
+}
+
+void hub_halt(struct hub *hub) {
+    hub->halted = true;
+    // Once the lock has been free, the thread is asleep or gone. The wait is bounded because exit() may have
+    // been called from a signal handler, on a thread that holds the lock.
+    for (int tries = 0; tries < 100; tries++) {
+        if (pthread_mutex_trylock(&hub->lock) == 0) {
+            hub_unlock(hub);
+            return;
+        }
+        usleep(1000);
+    }
+}
+
+bool hub_is_halted(const struct hub *hub) {
+    return hub->halted;
+}

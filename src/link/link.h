@@ -1,0 +1,41 @@
+// A link is a reliable, ordered, full-duplex byte stream. Every transport fills the same small table.
+// No method blocks, and only one thread at a time may call into a link.
+#pragma once
+
+#include "wire/message.h"
+
+#include <poll.h>
+
+struct link;
+
+struct link_methods {
+    // `count` is 0 when nothing has arrived. The end of the stream is STATUS_CLOSED.
+    status (*read)(struct link *link, void *bytes, size_t capacity, size_t *count, struct error *error);
+    // Takes what fits, which may be nothing. A size of 0 only moves held bytes along.
+    status (*write)(struct link *link, const void *bytes, size_t size, size_t *count, struct error *error);
+    // Prepares a sleep until `events` (POLLIN, POLLOUT) are possible. True if they are already.
+    bool (*arm)(struct link *link, short events, struct pollfd *watch);
+    void (*close)(struct link *link);
+};
+
+struct link {
+    const struct link_methods *methods;
+    const char *name;
+    bool holds_bytes; // it took bytes that still need write() to be called
+};
+
+// Accepts NULL.
+void link_close(struct link *link);
+
+// The calls below block, and serve for setting connections up.
+MUST_CHECK status link_wait(struct link *link, short events, int64_t deadline_ns, struct error *error);
+MUST_CHECK status link_read_all(struct link *link, void *bytes, size_t size, int64_t deadline_ns,
+                                struct error *error);
+MUST_CHECK status link_write_all(struct link *link, const void *bytes, size_t size, int64_t deadline_ns,
+                                 struct error *error);
+MUST_CHECK status link_send(struct link *link, const struct message *message, int64_t deadline_ns,
+                            struct error *error);
+
+// Receives a small message of type `expected`, which borrows from `storage`. A FAILURE becomes the error.
+MUST_CHECK status link_receive(struct link *link, enum message_type expected, struct message *message,
+                               struct writer *storage, int64_t deadline_ns, struct error *error);
