@@ -1,0 +1,46 @@
+// The supervisor's account of memory across all sessions. Safe from any thread.
+#pragma once
+
+#include "wire/description.h"
+
+#include <pthread.h>
+#include <sys/types.h>
+
+struct account {
+    struct account *next;
+    pid_t process;
+    bool leaving;
+    uint64_t leased_bytes[MAX_DEVICES];
+    uint64_t baseline_bytes; // resident before it held any buffer
+};
+
+struct budget {
+    pthread_mutex_t lock;
+    pthread_cond_t settled;
+    const struct description *description;
+    uint64_t limit_bytes;
+    struct account *accounts;
+};
+
+// What a session and its supervisor, two copies of one program, say about memory.
+struct lease_request {
+    uint64_t device;
+    int64_t change_bytes; // 0 only asks
+};
+
+struct lease_answer {
+    uint64_t granted;
+    uint64_t free_bytes; // for a GPU these reflect the limit alone, and the session asks the device too
+    uint64_t total_bytes;
+};
+
+void budget_init(struct budget *budget, const struct description *description, uint64_t limit_bytes);
+void budget_open_account(struct budget *budget, struct account *account, pid_t process);
+
+// `account` may be NULL when only asking.
+struct lease_answer budget_lease(struct budget *budget, struct account *account,
+                                 struct lease_request request);
+
+// From here until the account is closed, requests wait for its memory to come back.
+void budget_mark_leaving(struct budget *budget, struct account *account);
+void budget_close_account(struct budget *budget, struct account *account);

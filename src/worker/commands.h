@@ -1,0 +1,19 @@
+// What each command does to a device. Called without the hub's lock.
+#pragma once
+
+#include "wire/packing.h"
+#include "worker/graphs.h"
+
+// All that one executor's commands work on.
+struct workbench {
+    struct device device;
+    struct graphs graphs;
+    struct writer shadows[1 + SHADOW_COUNT]; // the first is scratch, for writes that leave no shadow
+    struct writer scratch;
+};
+
+MUST_CHECK status command_run(struct workbench *bench, const struct message *command, struct error *error);
+
+// Fills in an ANSWER. It reads only what never changes in the device, so any thread may call it.
+MUST_CHECK status question_answer(const struct device *device, const struct message *question,
+                                  struct message *answer, struct error *error);

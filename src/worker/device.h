@@ -1,0 +1,63 @@
+// One device of a session: its backend and its buffers. Only its executor's thread calls it, and every
+// location is checked here.
+#pragma once
+
+#include "cpu/engine.h"
+#include "wire/description.h"
+#include "wire/inflate.h"
+#include "worker/budget.h"
+
+struct device {
+    size_t index;
+    const struct device_description *description;
+    ggml_backend_dev_t handle;
+    ggml_backend_buffer_type_t buffer_type;
+    struct engine *engine;  // a CPU device has this
+    ggml_backend_t backend; // or this, as other devices do
+    struct buffer_table table;
+    uint64_t *leased_bytes; // by handle; a backend may round its buffer up
+    struct writer staging;
+};
+
+MUST_CHECK status device_open(struct device *device, size_t index, struct error *error);
+
+// ggml's CPU backend, with the session's thread count; NULL on failure.
+ggml_backend_t device_open_cpu_backend(void);
+
+// A refusal is an answer, not a failure. New memory is zeroed.
+MUST_CHECK status device_allocate(struct device *device, uint64_t handle, uint64_t size,
+                                  struct lease_answer *answer, struct error *error);
+MUST_CHECK status device_release(struct device *device, uint64_t handle, struct error *error);
+struct lease_answer device_memory(struct device *device);
+
+// Whether the tensor's buffer also holds the padding that the device wants after it.
+bool device_has_room(const struct device *device, const struct ggml_tensor *tensor);
+
+// A checked stretch of a device's memory.
+struct region {
+    struct device *device;
+    ggml_backend_buffer_t buffer;
+    uint8_t *address; // the host can use it only on a CPU device
+    size_t size;
+};
+
+MUST_CHECK status device_region(struct device *device, struct location at, uint64_t size,
+                                struct region *region, struct error *error);
+
+static inline struct region region_part(struct region region, size_t offset, size_t size) {
+    return (struct region){region.device, region.buffer, region.address + offset, size};
+}
+
+// `rows` pieces of `size` bytes, `stride` apart in the region and packed together in the host's memory.
+void region_write_rows(struct region region, const void *bytes, size_t size, size_t rows, size_t stride);
+void region_read_rows(struct region region, void *bytes, size_t size, size_t rows, size_t stride);
+void region_fill(struct region region, uint8_t value);
+void region_copy(struct region from, struct region to);
+
+// The region in the host's memory, until the next mapping: itself on a CPU, elsewhere a copy that is filled
+// if `load`. region_commit() makes changes to it count.
+uint8_t *region_map(struct region region, bool load);
+void region_commit(struct region region);
+
+// Address space that costs nothing until it is touched; NULL on failure. Release it with munmap().
+void *host_pages_map(size_t size);

@@ -1,0 +1,15 @@
+// Direct links from this session to the sessions that the same client has on other workers. The client
+// numbers each attempt, hears which succeeded, and only then routes traffic over one. All calls need the
+// hub's lock.
+#pragma once
+
+#include "link/channel.h"
+
+// Starts an attempt on a thread of its own, which reports with DIALED.
+MUST_CHECK status peer_links_dial(const struct message *message, struct error *error);
+
+// Takes an authenticated link that another session dialed.
+void peer_links_welcome(struct link *link, uint32_t attempt);
+
+// NULL if that attempt failed, or its link has broken since.
+struct channel *peer_links_find(uint64_t attempt);

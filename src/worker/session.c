@@ -1,0 +1,66 @@
+#include "worker/session.h"
+
+#include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/log.h"
+#include "worker/spawn.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define LEASE_SOCKET (FIRST_PASSED_SOCKET + SOCKET_LEASES)
+
+// Closing at once could reset the connection before the client has read the reason.
+#define FAREWELL_SECONDS 2
+
+struct session session;
+
+void session_report_failure(void) {
+    struct message message = message_with_text(MESSAGE_FAILURE, session.failure.text);
+    channel_send(session.client, &message);
+    hub_flush_within(session.hub, 0);
+    alarm(FAREWELL_SECONDS);
+}
+
+void session_fail(const struct error *error) {
+    if (session.failed) return;
+    session.failed = true;
+    session.failure = *error;
+    log_line("the session of %s failed: %s", session.client_name.text, error->text);
+    if (session.client) session_report_failure();
+}
+
+static _Noreturn void stop_thread(void) {
+    hub_unlock(session.hub);
+    for (;;) pause();
+}
+
+void session_abandon(const struct error *error) {
+    hub_lock(session.hub);
+    session_fail(error);
+    stop_thread();
+}
+
+void session_wait(int64_t spin_until_ns) {
+    if (!session.failed) hub_wait(session.hub, spin_until_ns, NEVER_NS);
+    if (session.failed) stop_thread();
+}
+
+void session_exit(int exit_status) {
+    // Unmapping a model takes a while. Told first, the supervisor makes the next client wait for that memory.
+    shutdown(LEASE_SOCKET, SHUT_RDWR);
+    _exit(exit_status);
+}
+
+struct lease_answer session_lease(size_t device, int64_t change_bytes) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct lease_request request = {device, change_bytes};
+    struct lease_answer answer = {0};
+    pthread_mutex_lock(&lock);
+    if (!descriptor_send(LEASE_SOCKET, &request, sizeof request, -1) ||
+        !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
+        session_exit(1);
+    }
+    pthread_mutex_unlock(&lock);
+    return answer;
+}

@@ -1,0 +1,149 @@
+// A session's start, its incoming connections, and the sorting of its client's messages.
+#include "base/descriptor.h"
+#include "base/host.h"
+#include "base/log.h"
+#include "link/handshake.h"
+#include "link/key.h"
+#include "worker/executor.h"
+#include "worker/lobby.h"
+#include "worker/peer_links.h"
+#include "worker/peers.h"
+#include "worker/probe.h"
+#include "worker/session.h"
+#include "worker/spawn.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define CONNECTION_SOCKET (FIRST_PASSED_SOCKET + SOCKET_CONNECTIONS)
+#define UNCLAIMED_SECONDS 20
+
+static struct executor *executors[MAX_DEVICES];
+
+static status start(const struct message *message, struct error *error) {
+    if (message->type != MESSAGE_START ||
+        message->start.first_rank > MAX_DEVICES - session.config.device_count) {
+        return FAIL(error, STATUS_INVALID, "the session was not started properly");
+    }
+    session.started = true;
+    session.first_rank = (unsigned)message->start.first_rank;
+    session.tracing = message->start.tracing;
+    return STATUS_OK;
+}
+
+// Sets `*packet` to NULL if it is kept.
+static status dispatch(struct packet **packet, struct error *error) {
+    const struct message *message = &(*packet)->message;
+    if (message->type == MESSAGE_FAILURE) {
+        message_text(message, error->text, sizeof error->text);
+        log_line("%s gave up: %s", session.client_name.text, error->text);
+        session_exit(1);
+    }
+    if (!session.started) return start(message, error);
+    if (message->device >= session.config.device_count) {
+        return FAIL(error, STATUS_INVALID, "there is no device %u", message->device);
+    }
+    if (message_is_command(message->type)) return executor_enqueue(executors[message->device], packet, error);
+    switch (message->type) {
+    case MESSAGE_QUERY:
+        return executor_ask(executors[message->device], packet, error);
+    case MESSAGE_DIAL:
+        return peer_links_dial(message, error);
+    case MESSAGE_ROUTE:
+        return peers_route(message, error);
+    default:
+        return peers_deliver(packet, error);
+    }
+}
+
+static status client_received(struct channel *channel, struct packet *packet, struct error *error) {
+    (void)channel;
+    if (!session.failed && dispatch(&packet, error) != STATUS_OK) session_fail(error);
+    free(packet);
+    return STATUS_OK;
+}
+
+static void client_broken(struct channel *channel, status cause, const struct error *error) {
+    (void)channel;
+    if (cause != STATUS_CLOSED)
+        log_line("the session of %s failed: %s", session.client_name.text, error->text);
+    session_exit(cause != STATUS_CLOSED || session.failed);
+}
+
+static void attach_client(struct link *link) {
+    static const struct channel_handlers handlers = {client_received, client_broken};
+    if (session.client) {
+        link_close(link);
+        return;
+    }
+    alarm(0);
+    LOG_DEBUG("linked to %s by %s", session.client_name.text, link->name);
+    session.client = hub_attach(session.hub, link, &handlers, NULL, "the client");
+    if (session.failed) session_report_failure();
+}
+
+static void serve(struct visitor *visitor) {
+    const struct preamble *preamble = &visitor->preamble;
+    bool from_peer = preamble->purpose == PURPOSE_PEER;
+    struct key key = session.config.key;
+    if (from_peer) key = key_for_peer(&session.config.key, preamble->rank, preamble->attempt);
+    struct link *link = NULL;
+    struct error error;
+    if (handshake_accept(visitor->socket, &key, clock_now_ns() + HANDSHAKE_TIMEOUT_NS, &link, &error) !=
+        STATUS_OK) {
+        LOG_DEBUG("a connection to the session of %s failed: %s", session.client_name.text, error.text);
+        return;
+    }
+    lobby_leave(visitor);
+    hub_lock(session.hub);
+    if (from_peer) {
+        peer_links_welcome(link, preamble->attempt);
+    } else {
+        attach_client(link);
+    }
+    hub_unlock(session.hub);
+}
+
+static void ggml_aborted(const char *text) {
+    struct error error;
+    error_format(&error, "ggml stopped: %s", text);
+    session_abandon(&error);
+}
+
+static void time_is_up(int signal_number) {
+    (void)signal_number;
+    _exit(1);
+}
+
+static status open_devices(struct error *error) {
+    TRY(backends_load(error));
+    for (size_t i = 0; i < session.config.device_count; i++) TRY(executor_start(i, &executors[i], error));
+    return STATUS_OK;
+}
+
+int session_main(void) {
+    host_name_process("caravan-session");
+    struct error error;
+    if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, NULL) ||
+        hub_create(&session.hub, &error) != STATUS_OK) {
+        log_line("a session must be started by `caravan worker`");
+        return 1;
+    }
+    session.client_name = address_format(&session.config.client);
+    signal(SIGALRM, time_is_up);
+    if (open_devices(&error) != STATUS_OK) {
+        hub_lock(session.hub);
+        session_fail(&error);
+        hub_unlock(session.hub);
+    }
+    ggml_set_abort_callback(ggml_aborted);
+    alarm(UNCLAIMED_SECONDS);
+    static struct lobby lobby = {.serve = serve, .lock = PTHREAD_MUTEX_INITIALIZER};
+    struct preamble preamble;
+    int socket = -1;
+    while (descriptor_receive(CONNECTION_SOCKET, &preamble, sizeof preamble, &socket)) {
+        if (socket >= 0) lobby_admit(&lobby, socket, &preamble);
+    }
+    session_exit(1); // the supervisor has gone
+}

@@ -1,0 +1,195 @@
+// The worker's first process. It listens, holds the cluster key and the memory budget, and starts sessions.
+// It never opens a GPU and never reads a graph.
+#include "base/descriptor.h"
+#include "base/log.h"
+#include "cpu/engine.h"
+#include "link/handshake.h"
+#include "link/key.h"
+#include "link/local.h"
+#include "link/socket.h"
+#include "link/tcp.h"
+#include "worker/lobby.h"
+#include "worker/probe.h"
+#include "worker/roster.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct {
+    struct description description;
+    struct listeners listeners;
+    enum transport transport;
+    struct roster roster;
+    _Atomic int64_t next_complaint_ns;
+} supervisor;
+
+// At most one line a second, so that a stranger cannot fill the log.
+static void complain(const struct address *caller, const char *text) {
+    int64_t now_ns = clock_now_ns();
+    if (now_ns < supervisor.next_complaint_ns) return;
+    supervisor.next_complaint_ns = now_ns + SECOND_NS;
+    log_line("refused %s: %s", *caller->host ? address_format(caller).text : "a connection", text);
+}
+
+static status send_payload(struct link *link, enum message_type type, struct writer *payload,
+                           int64_t deadline_ns, struct error *error) {
+    struct message message = {.type = type, .payload = payload->data, .payload_size = payload->size};
+    return link_send(link, &message, deadline_ns, error);
+}
+
+static status converse(struct link *link, const struct address *client, struct writer *scratch,
+                       struct error *error) {
+    int64_t deadline_ns = clock_now_ns() + HANDSHAKE_TIMEOUT_NS;
+    struct description description = supervisor.description;
+    tcp_announce(&supervisor.listeners, &description.whereabouts);
+    description_encode(&description, scratch);
+    TRY(send_payload(link, MESSAGE_DESCRIPTION, scratch, deadline_ns, error));
+    struct message message;
+    TRY(link_receive(link, MESSAGE_OPEN, &message, scratch, deadline_ns, error));
+    struct ticket ticket = {.whereabouts = description.whereabouts};
+    struct error refusal;
+    if (roster_start_session(&supervisor.roster, client, &ticket, &refusal) != STATUS_OK) {
+        complain(client, refusal.text);
+        message = message_with_text(MESSAGE_FAILURE, refusal.text);
+        return link_send(link, &message, deadline_ns, error);
+    }
+    scratch->size = 0;
+    ticket_encode(&ticket, scratch);
+    return send_payload(link, MESSAGE_TICKET, scratch, deadline_ns, error);
+}
+
+static void serve_control(struct visitor *visitor, const struct address *client) {
+    struct error error;
+    struct key key;
+    // Read anew each time, so that `caravan key set` needs no restart.
+    if (key_load(&key, &error) != STATUS_OK) {
+        complain(client, error.text);
+        return;
+    }
+    handshake_send_verdict(visitor->socket, VERDICT_PROCEED);
+    struct link *link = NULL;
+    status result =
+        handshake_accept(visitor->socket, &key, visitor->arrived_ns + HANDSHAKE_TIMEOUT_NS, &link, &error);
+    if (result == STATUS_DENIED) complain(client, "it does not hold this worker's key");
+    if (result != STATUS_OK) return;
+    lobby_leave(visitor);
+    struct writer scratch = {0};
+    // A client that only wanted the description just leaves.
+    if (converse(link, client, &scratch, &error) != STATUS_OK)
+        LOG_DEBUG("control connection: %s", error.text);
+    writer_free(&scratch);
+    link_close(link);
+}
+
+static void serve(struct visitor *visitor) {
+    bool local = socket_is_local(visitor->socket);
+    if (local && !local_peer_is_same_user(visitor->socket)) return;
+    if (!local) tcp_configure(visitor->socket);
+    struct address caller = tcp_peer(visitor->socket);
+    struct error error;
+    status result = handshake_read_preamble(visitor->socket, visitor->arrived_ns + HANDSHAKE_TIMEOUT_NS,
+                                            &visitor->preamble, &error);
+    if (result == STATUS_UNSUPPORTED) complain(&caller, error.text);
+    if (result != STATUS_OK) return;
+    if (visitor->preamble.purpose == PURPOSE_CONTROL) {
+        serve_control(visitor, &caller);
+    } else if (local || supervisor.transport != TRANSPORT_SHM) {
+        roster_pass_connection(&supervisor.roster, &visitor->preamble, visitor->socket);
+    } else {
+        complain(&caller, "CARAVAN_TRANSPORT allows only shared memory");
+    }
+}
+
+static void accept_until_lifeline_ends(int local_listener, int lifeline) {
+    static struct lobby lobby = {.serve = serve, .lock = PTHREAD_MUTEX_INITIALIZER};
+    struct pollfd watches[2 + MAX_LISTENERS] = {{.fd = lifeline, .events = POLLIN},
+                                                {.fd = local_listener, .events = POLLIN}};
+    size_t count = 2 + supervisor.listeners.count;
+    for (size_t i = 2; i < count; i++) {
+        watches[i] = (struct pollfd){.fd = supervisor.listeners.sockets[i - 2], .events = POLLIN};
+    }
+    while (!watches[0].revents) {
+        if (poll(watches, count, -1) < 0) continue;
+        for (size_t i = 1; i < count; i++) {
+            if (!watches[i].revents) continue;
+            int socket = accept4(watches[i].fd, NULL, NULL, SOCK_CLOEXEC);
+            if (socket >= 0) {
+                lobby_admit(&lobby, socket, NULL);
+            } else if (errno == EMFILE || errno == ENFILE) {
+                usleep(10000); // the listener stays readable until a descriptor is free
+            }
+        }
+    }
+}
+
+static void print_devices(const struct worker_options *options, const struct address *address) {
+    printf("caravan %s worker, ggml %s\n", CARAVAN_VERSION, supervisor.description.ggml_version);
+    for (size_t i = 0; i < supervisor.description.device_count; i++) {
+        const struct device_description *device = &supervisor.description.devices[i];
+        struct lease_answer memory =
+            budget_lease(&supervisor.roster.budget, NULL, (struct lease_request){i, 0});
+        printf("  %s: %s, %" PRIu64 " MiB", device->name, device->description,
+               MIN(memory.total_bytes, device->total_bytes) / MIB);
+        if (device->is_cpu) {
+            printf(" (%" PRIu64 " free), %d thread%s, %s kernels", memory.free_bytes / MIB,
+                   options->thread_count, options->thread_count == 1 ? "" : "s",
+                   options->use_engine ? engine_instruction_set() : "ggml's");
+        }
+        printf("\n");
+    }
+    printf("listening on %s\n", address_format(address).text);
+    fflush(stdout);
+}
+
+// Sessions see their sockets to us close, and end at once.
+static void stop(int signal_number) {
+    (void)signal_number;
+    _Exit(0);
+}
+
+// Sessions inherit the environment, and libraries read it as they load.
+static void prepare_session_environment(const struct worker_options *options) {
+    bool any_gpu = false;
+    for (size_t i = 0; i < supervisor.description.device_count; i++) {
+        any_gpu |= !supervisor.description.devices[i].is_cpu;
+    }
+    if (!any_gpu) backends_hide_gpus();
+    // OpenMP threads that spin after one of ggml's ops would take the cores from the engine's threads.
+    if (options->use_engine) setenv("OMP_WAIT_POLICY", "passive", 0);
+}
+
+status supervisor_run(const struct worker_options *options, struct error *error) {
+    struct description *description = &supervisor.description;
+    struct address address = options->address;
+    struct key key;
+    TRY(transport_from_environment(&supervisor.transport, error));
+    TRY(key_load(&key, error));
+    signal(SIGCHLD, SIG_DFL);
+    TRY(probe_run(options->devices, description, error));
+    prepare_session_environment(options);
+    random_fill(description->instance, sizeof description->instance);
+    TRY(tcp_listen(&address, &supervisor.listeners, error));
+    int local_listener = -1;
+    if (supervisor.transport != TRANSPORT_TCP) {
+        char *name = description->whereabouts.local_name;
+        snprintf(name, sizeof description->whereabouts.local_name, "%016" PRIx64,
+                 load_fixed(description->instance, 8));
+        TRY(local_listen(name, &local_listener, error));
+    }
+    roster_init(&supervisor.roster, options, description);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGINT, stop);
+    signal(SIGTERM, stop);
+    if (options->lifeline < 0) {
+        print_devices(options, &address);
+    } else {
+        descriptor_send(options->lifeline, &address.port, sizeof address.port, -1);
+    }
+    accept_until_lifeline_ends(local_listener, options->lifeline);
+    return STATUS_OK;
+}

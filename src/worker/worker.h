@@ -1,0 +1,27 @@
+// The worker's entry points: the supervisor, and the two kinds of process that it starts from its own
+// program.
+#pragma once
+
+#include "wire/description.h"
+
+#define ROLE_PROBE "internal-probe"
+#define ROLE_SESSION "internal-session"
+
+struct worker_options {
+    struct address address;
+    const char *devices; // comma-separated names; "" for the GPUs, or the CPU if there are none
+    int thread_count;
+    uint64_t memory_limit_bytes; // for each device, across all sessions
+    bool use_engine;             // otherwise CPU devices run on ggml's backend
+    // A socket, or -1. A worker that has one reports its port there in place of printing, and lives until the
+    // other end is closed.
+    int lifeline;
+};
+
+#define NO_MEMORY_LIMIT UINT64_MAX
+
+// Returns only on failure, or when the lifeline ends.
+MUST_CHECK status supervisor_run(const struct worker_options *options, struct error *error);
+
+int probe_main(const char *devices);
+int session_main(void);
