@@ -22,7 +22,7 @@ def summary(log: str) -> str:
     buffers = dict(re.findall(r"RPC\d+\[(\S+)\] model buffer size = +([\d.]+) MiB", log))
     lines = [
         f"{device} at {address} held {float(buffers.get(address, 0)):.0f} MiB of the model"
-        for device, address in dict(re.findall(r"using device (RPC\d+) \((\S+)\)", log)).items()
+        for device, address in dict(re.findall(r"using device (RPC\d+) \((\S+)", log)).items()
     ]
     for prompt, tokens, rate in re.findall(
         r"(prompt)? eval time = .*/ +(\d+) .* ([\d.]+) tokens per second", log

@@ -7,3 +7,24 @@ endfunction()
 
 caravan_folder(base ggml_api Threads::Threads m)
 add_subdirectory(cpu)
+caravan_folder(wire caravan_base)
+caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto)
+caravan_folder(worker caravan_link caravan_cpu)
+# The loops over activations are written for the compiler to vectorise.
+set_source_files_properties(wire/narrowing.c worker/collectives.c PROPERTIES COMPILE_OPTIONS -O3)
+
+file(GLOB client_sources CONFIGURE_DEPENDS client/*.c)
+add_library(ggml-caravan MODULE ${client_sources})
+target_link_libraries(ggml-caravan PRIVATE caravan_link)
+# Its threads outlive any attempt to unload it.
+target_link_options(ggml-caravan PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(caravan ${cli_sources})
+target_compile_definitions(caravan PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
+target_link_libraries(caravan PRIVATE caravan_worker ${CMAKE_DL_LIBS})
+add_dependencies(caravan ggml-caravan)
+
+add_library(caravan-preload MODULE preload/preload.c)
+target_link_libraries(caravan-preload PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(caravan caravan-preload)
