@@ -2,3 +2,4 @@ include_directories(.)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
 
 add_subdirectory(cpu)
+add_subdirectory(support)
