@@ -3,3 +3,4 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
 
 add_subdirectory(cpu)
 add_subdirectory(support)
+add_subdirectory(unit)

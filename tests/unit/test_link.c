@@ -1,0 +1,172 @@
+// One suite for every transport, through the real handshake and a hub on each end.
+#include "base/clock.h"
+#include "base/descriptor.h"
+#include "check.h"
+#include "link/handshake.h"
+#include "link/hub.h"
+#include "link/key.h"
+#include "link/local.h"
+#include "link/tcp.h"
+
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MESSAGE_COUNT 400
+
+struct end {
+    struct hub *hub;
+    struct channel *channel;
+    struct link *link;
+    int listener;
+    struct key key;
+    status accepted;
+    uint64_t expected_seed;
+    int received;
+    status broken;
+};
+
+static struct error error;
+static struct end ends[2];
+
+static size_t next_payload(uint64_t *seed, uint8_t *payload) {
+    size_t size = (size_t)random_between(seed, 0, (int64_t)1 << random_between(seed, 0, 20));
+    uint64_t start = random_next(seed);
+    for (size_t i = 0; i < size; i++) payload[i] = (uint8_t)(start + i + (i >> 8));
+    return size;
+}
+
+static status received(struct channel *channel, struct packet *packet, struct error *unused) {
+    (void)unused;
+    struct end *end = channel->owner;
+    uint8_t *expected = alloc_zeroed(MIB, 1);
+    size_t size = next_payload(&end->expected_seed, expected);
+    CHECK(packet->message.payload_size == size && memcmp(packet->message.payload, expected, size) == 0);
+    end->received++;
+    free(expected);
+    free(packet);
+    return STATUS_OK;
+}
+
+static void broken(struct channel *channel, status cause, const struct error *unused) {
+    (void)unused;
+    ((struct end *)channel->owner)->broken = cause;
+}
+
+static void *accept_one(void *argument) {
+    struct end *end = argument;
+    struct error failure;
+    struct preamble preamble;
+    int64_t deadline_ns = clock_now_ns() + 30 * SECOND_NS;
+    CHECK(descriptor_wait(end->listener, POLLIN, deadline_ns));
+    int socket = accept(end->listener, NULL, NULL);
+    CHECK(handshake_read_preamble(socket, deadline_ns, &preamble, &failure) == STATUS_OK &&
+          preamble.attempt == 9);
+    handshake_send_verdict(socket, VERDICT_PROCEED);
+    end->accepted = handshake_accept(socket, &end->key, deadline_ns, &end->link, &failure);
+    close(socket);
+    return NULL;
+}
+
+static status connect_ends(const struct whereabouts *whereabouts, enum transport transport) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, accept_one, &ends[1]);
+    struct dial dial = {.whereabouts = whereabouts,
+                        .preamble = {.purpose = PURPOSE_PEER, .attempt = 9},
+                        .key = &ends[0].key,
+                        .transport = transport,
+                        .deadline_ns = clock_now_ns() + 30 * SECOND_NS};
+    status result = handshake_dial(&dial, &ends[0].link, &error);
+    pthread_join(thread, NULL);
+    return result;
+}
+
+// Neither end waits until both have queued everything, so the background threads must carry it.
+static void test_full_duplex(void) {
+    static const struct channel_handlers handlers = {received, broken};
+    static uint8_t payload[MIB];
+    for (struct end *end = ends; end < ends + 2; end++) {
+        hub_lock(end->hub);
+        end->expected_seed = end == ends;
+        end->received = 0;
+        end->broken = STATUS_OK;
+        end->channel = hub_attach(end->hub, end->link, &handlers, end, "the other end");
+        uint64_t seed = end != ends;
+        for (int i = 0; i < MESSAGE_COUNT; i++) {
+            channel_send(end->channel, &(struct message){.type = MESSAGE_REPLY,
+                                                         .payload = payload,
+                                                         .payload_size = next_payload(&seed, payload)});
+        }
+        hub_flush_within(end->hub, MILLISECOND_NS);
+        hub_unlock(end->hub);
+    }
+    for (struct end *end = ends; end < ends + 2; end++) {
+        hub_lock(end->hub);
+        while (end->received < MESSAGE_COUNT && !end->broken) hub_wait(end->hub, 0, NEVER_NS);
+        CHECK(!end->broken);
+        hub_unlock(end->hub);
+    }
+}
+
+static void test_ending(bool by_oversized_frame) {
+    hub_lock(ends[0].hub);
+    if (by_oversized_frame)
+        write_fixed(&ends[0].channel->outgoing, MAX_MESSAGE_BYTES + 1, FRAME_HEADER_BYTES);
+    hub_detach(ends[0].hub, ends[0].channel);
+    hub_unlock(ends[0].hub);
+    hub_lock(ends[1].hub);
+    while (!ends[1].broken) hub_wait(ends[1].hub, 0, NEVER_NS);
+    CHECK(ends[1].broken == (by_oversized_frame ? STATUS_TOO_LARGE : STATUS_CLOSED));
+    hub_unlock(ends[1].hub);
+}
+
+static void run_suite(int listener, const struct whereabouts *whereabouts, enum transport transport,
+                      const char *name) {
+    ends[1].listener = listener;
+    random_fill(ends[0].key.bytes, KEY_BYTES);
+    CHECK(connect_ends(whereabouts, transport) == STATUS_DENIED && ends[1].accepted == STATUS_DENIED);
+    ends[1].key = ends[0].key;
+    for (int round = 0; round < 2; round++) {
+        CHECK_OK(connect_ends(whereabouts, transport));
+        CHECK(ends[1].accepted == STATUS_OK && strcmp(ends[0].link->name, name) == 0);
+        test_full_duplex();
+        test_ending(round);
+    }
+    close(listener);
+}
+
+static void test_addresses(void) {
+    struct address addresses[MAX_DEVICES];
+    size_t count = 0;
+    CHECK_OK(address_parse_list(" a.example:1 , [::1]:2,fe80::1%eth0,b,\r\n", addresses, &count, &error));
+    CHECK(count == 4 && strcmp(address_format(&addresses[1]).text, "[::1]:2") == 0);
+    CHECK(strcmp(addresses[2].host, "fe80::1%eth0") == 0 && addresses[3].port == DEFAULT_PORT);
+    static const char *const bad[] = {"a:0",    "a:70000", "a:",  ":1",  "[::1",
+                                      "[::1]2", "a:1x",    "a b", "a\"", "b,B:50052"};
+    for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        CHECK_THAT(address_parse_list(bad[i], addresses, &count, &error) == STATUS_INVALID, "accepted %s",
+                   bad[i]);
+    }
+}
+
+int main(void) {
+    test_addresses();
+    CHECK_OK(hub_create(&ends[0].hub, &error));
+    CHECK_OK(hub_create(&ends[1].hub, &error));
+    static const char *const hosts[] = {"127.0.0.1", "::1"};
+    for (size_t i = 0; i < COUNT_OF(hosts); i++) {
+        struct whereabouts whereabouts = {.address_count = 1};
+        snprintf(whereabouts.addresses[0].host, HOST_BYTES, "%s", hosts[i]);
+        struct listeners listeners;
+        CHECK_OK(tcp_listen(&whereabouts.addresses[0], &listeners, &error));
+        run_suite(listeners.sockets[0], &whereabouts, TRANSPORT_AUTO, "tcp");
+    }
+    struct whereabouts whereabouts = {0};
+    snprintf(whereabouts.local_name, sizeof whereabouts.local_name, "test-%d", (int)getpid());
+    int listener = -1;
+    CHECK_OK(local_listen(whereabouts.local_name, &listener, &error));
+    run_suite(listener, &whereabouts, TRANSPORT_SHM, "shared memory");
+    hub_halt(ends[0].hub);
+    hub_halt(ends[1].hub);
+    return 0;
+}
