@@ -1,1 +1,10 @@
-# Tests of the CPU engine.
+# Tests of the CPU engine. `cpu_kernels_test --time` also times every kernel.
+add_library(cpu_test_support STATIC samples.c scene.c)
+target_link_libraries(cpu_test_support PUBLIC caravan_cpu)
+
+foreach(name engine kernels layouts ops pool)
+  add_executable(cpu_${name}_test ${name}_test.c)
+  target_link_libraries(cpu_${name}_test PRIVATE cpu_test_support)
+  add_test(NAME cpu_${name} COMMAND cpu_${name}_test)
+  set_tests_properties(cpu_${name} PROPERTIES ENVIRONMENT "KMP_BLOCKTIME=0;OMP_WAIT_POLICY=passive")
+endforeach()

@@ -1,0 +1,84 @@
+#include "samples.h"
+
+#include "base/alloc.h"
+
+#include <math.h>
+#include <string.h>
+
+#define STOCK_BLOCKS 127
+#define MAX_BLOCK_VALUES 256
+
+bool type_holds_numbers(enum ggml_type type) {
+    return type == GGML_TYPE_F32 || ggml_get_type_traits(type)->to_float;
+}
+
+void read_values(enum ggml_type type, const void *data, float *values, int64_t count) {
+    if (type == GGML_TYPE_F32) {
+        memcpy(values, data, count * sizeof *values);
+    } else {
+        ggml_get_type_traits(type)->to_float(data, values, count);
+    }
+}
+
+static bool is_unit_sized(enum ggml_type type, const uint8_t *block) {
+    float values[MAX_BLOCK_VALUES], peak = 0;
+    read_values(type, block, values, ggml_blck_size(type));
+    for (int i = 0; i < ggml_blck_size(type); i++) {
+        if (!(fabsf(values[i]) < 2.0f)) return false;
+        peak = fmaxf(peak, fabsf(values[i]));
+    }
+    return peak > 0.25f;
+}
+
+// Most random blocks have absurd scales, so the good ones are found once and reused.
+static const uint8_t *block_stock(enum ggml_type type) {
+    static uint8_t *stocks[GGML_TYPE_COUNT];
+    if (stocks[type]) return stocks[type];
+    CHECK(ggml_blck_size(type) <= MAX_BLOCK_VALUES);
+    size_t size = ggml_type_size(type);
+    uint64_t seed = type;
+    stocks[type] = alloc_zeroed(STOCK_BLOCKS, size);
+    for (uint8_t *block = stocks[type]; block < stocks[type] + STOCK_BLOCKS * size; block += size) {
+        do {
+            for (size_t i = 0; i < size; i++) block[i] = (uint8_t)random_next(&seed);
+        } while (!is_unit_sized(type, block));
+    }
+    return stocks[type];
+}
+
+void fill_values(uint64_t *seed, enum ggml_type type, void *data, int64_t count) {
+    if (ggml_is_quantized(type)) {
+        const uint8_t *stock = block_stock(type);
+        size_t size = ggml_type_size(type);
+        for (int64_t i = 0; i < count / ggml_blck_size(type); i++) {
+            memcpy((uint8_t *)data + i * size, stock + random_next(seed) % STOCK_BLOCKS * size, size);
+        }
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        float value = random_float(seed);
+        if (type == GGML_TYPE_F32) ((float *)data)[i] = value;
+        if (type == GGML_TYPE_F16) ((ggml_fp16_t *)data)[i] = ggml_fp32_to_fp16(value);
+        if (type == GGML_TYPE_BF16) ((ggml_bf16_t *)data)[i] = ggml_fp32_to_bf16(value);
+    }
+}
+
+void *new_values(uint64_t *seed, enum ggml_type type, int64_t count) {
+    void *data = alloc_zeroed(1, ggml_row_size(type, count));
+    fill_values(seed, type, data, count);
+    return data;
+}
+
+double relative_error(const float *actual, const float *expected, int64_t count) {
+    double worst = 0, squares = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (isfinite(actual[i]) && isfinite(expected[i])) {
+            worst = fmax(worst, fabs((double)actual[i] - expected[i]));
+            squares += (double)expected[i] * expected[i];
+        } else if (actual[i] != expected[i] && !(isnan(actual[i]) && isnan(expected[i]))) {
+            return INFINITY;
+        }
+    }
+    // A few small results, such as one sum that cancels, say nothing about the scale of the terms.
+    return worst / sqrt((squares + 1.0) / (double)(count + 1));
+}
