@@ -30,11 +30,14 @@ class Workload:
         return ["-m", self.model, *f"{sizes} -fa 1 -r 1 -o json".split()]
 
 
-def _time_once(setup: Setup, workload: Workload) -> dict[str, float]:
-    """Tokens a second in each test, under llama-bench's names for them."""
-    with setup.start() as client:
-        tests = json.loads(client.run("llama-bench", workload.arguments()).stdout)
+def rates_of(tests: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Tokens a second in each of llama-bench's results, under its names for them."""
     return {f"pp{t['n_prompt']}" if t["n_prompt"] else f"tg{t['n_gen']}": t["avg_ts"] for t in tests}
+
+
+def time_once(setup: Setup, workload: Workload) -> dict[str, float]:
+    with setup.start() as client:
+        return rates_of(json.loads(client.run("llama-bench", workload.arguments()).stdout))
 
 
 def _ceiling(test: str, cost: TokenCost, limits: Limits) -> float:
@@ -72,7 +75,7 @@ def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> N
         for cores, samples in limits.items():
             samples.append(measure_limits(cores))
         for setup in setups:
-            timed = _time_once(setup, workload)
+            timed = time_once(setup, workload)
             for test, rate in timed.items():
                 rates[test][setup].append(rate)
             summary = ", ".join(f"{test} {rate:.1f}" for test, rate in timed.items())
@@ -82,7 +85,7 @@ def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> N
 
 
 def report_memory(setup: Setup, workload: Workload) -> None:
-    with setup.start() as client, peak_pss_mib([worker.pid for worker in client.workers]) as peak:
+    with setup.start() as client, peak_pss_mib([worker.process.pid for worker in client.workers]) as peak:
         asked = requested_mib(client.run("llama-bench", [*workload.arguments(), "-v"]).stderr)
     held = peak.result()
     print(f"Workers' peak PSS: {held:.0f} MiB, for {asked:.0f} MiB of buffers ({held - asked:+.0f} MiB)")

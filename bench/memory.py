@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tools.process import child_pids
+
 SAMPLE_SECONDS = 0.05
 
 
@@ -18,15 +20,8 @@ def tree_pss_mib(pid: int) -> float:
             r"^Pss: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE
         ):
             total += int(match[1]) / 1024
-        total += sum(map(tree_pss_mib, _children(pid)))
+        total += sum(map(tree_pss_mib, child_pids(pid)))
     return total
-
-
-def _children(pid: int) -> Iterator[int]:
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if f"\nPPid:\t{pid}\n" in status.read_text(errors="replace"):
-                yield int(status.parent.name)
 
 
 @contextmanager

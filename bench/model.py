@@ -18,6 +18,21 @@ def named_model(name: str) -> Path:
     return model_path(name)
 
 
+def _tensor_listing(model: Path) -> str:
+    return run([BIN_DIR / "llama-gguf", model, "r", "n"]).stdout
+
+
+def layer_count(model: Path) -> int:
+    return len(set(re.findall(r"name = blk\.(\d+)\.", _tensor_listing(model))))
+
+
+def even_layer_split(layers: int, workers: int) -> str:
+    """llama-bench's -ts for equal shares of the layers. The output head counts as one more, on the last."""
+    shares = [layers // workers + (worker < layers % workers) for worker in range(workers)]
+    shares[-1] += 1
+    return "/".join(map(str, shares))
+
+
 @dataclass(frozen=True)
 class TokenCost:
     """Of a dense model, attention aside."""
@@ -27,7 +42,7 @@ class TokenCost:
 
 
 def token_cost(model: Path) -> TokenCost:
-    listing = run([BIN_DIR / "llama-gguf", model, "r", "n"]).stdout
+    listing = _tensor_listing(model)
     sizes = {name: int(size) for name, size in re.findall(r"name = (\S+), size = (\d+)", listing)}
     # A token reads one row of the embedding, unless the embedding is also the output head.
     if "output.weight" in sizes:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -14,6 +13,8 @@ from pathlib import Path
 
 from bench.machine import Cores, pinned_to, take_cores
 from bench.server import HOST, Server, accepts_connections, free_port, serving
+from tools.network import Host, Network, network
+from tools.process import Process, listening_address, running
 from tools.programs import BIN_DIR, CARAVAN, Command, run
 
 
@@ -25,12 +26,20 @@ class Client:
     options: Command
     env: Mapping[str, str]
     workers: Sequence[Server] = ()
+    network: Network | None = None
 
-    def run(self, program: str, arguments: Command) -> subprocess.CompletedProcess[str]:
+    def _command(self, program: str, arguments: Command) -> Command:
         # Naming the devices keeps this machine's GPUs out.
         separator = "/" if program == "llama-bench" else ","
         devices = separator.join(f"RPC{index}" for index in range(len(self.workers))) or "none"
-        return run([*self.launcher, BIN_DIR / program, *self.options, "-dev", devices, *arguments], self.env)
+        host = self.network.hosts[-1].enter if self.network else []
+        return [*host, *self.launcher, BIN_DIR / program, *self.options, "-dev", devices, *arguments]
+
+    def run(self, program: str, arguments: Command) -> subprocess.CompletedProcess[str]:
+        return run(self._command(program, arguments), self.env)
+
+    def running(self, program: str, arguments: Command) -> AbstractContextManager[Process]:
+        return running(self._command(program, arguments), self.env, stdout=subprocess.PIPE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,25 +82,39 @@ class Local(Setup):
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster(Setup):
-    """Workers on this machine, each pinned to its own `threads` cores."""
+    """Workers on this machine, each pinned to its own `threads` cores.
+
+    With a `delay_ms`, even of zero, each worker and the client is a host of its own in a network.
+    """
 
     workers: int = 1
     split: Sequence[str] = ()
+    delay_ms: float | None = None
 
     @property
     def cores(self) -> Cores:
         return take_cores(self.workers * self.threads)
 
     @contextmanager
-    def _started_workers(self, env: Mapping[str, str]) -> Iterator[list[Server]]:
+    def _started_workers(self, env: Mapping[str, str]) -> Iterator[tuple[list[Server], Network | None]]:
         with ExitStack() as stack:
-            yield [
-                stack.enter_context(self._worker(pinned_to(self.cores[first : first + self.threads]), env))
-                for first in range(0, len(self.cores), self.threads)
-            ]
+            hosts = (
+                None
+                if self.delay_ms is None
+                else stack.enter_context(network(self.workers + 1, self.delay_ms))
+            )
+            workers = []
+            for index in range(self.workers):
+                host = hosts.hosts[index] if hosts else None
+                pinning = pinned_to(self.cores[index * self.threads :][: self.threads])
+                prefix = [*host.enter, *pinning] if host else pinning
+                workers.append(stack.enter_context(self._worker(prefix, host, env)))
+            yield workers, hosts
 
     @abstractmethod
-    def _worker(self, pinning: Command, env: Mapping[str, str]) -> AbstractContextManager[Server]: ...
+    def _worker(
+        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+    ) -> AbstractContextManager[Server]: ...
 
 
 def _rpc_option(workers: Sequence[Server]) -> list[str]:
@@ -101,6 +124,7 @@ def _rpc_option(workers: Sequence[Server]) -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class Caravan(Cluster):
     cpu_engine: str = "caravan"
+    variables: Sequence[tuple[str, str]] = ()
 
     @property
     def name(self) -> str:
@@ -109,30 +133,17 @@ class Caravan(Cluster):
     @contextmanager
     def start(self) -> Iterator[Client]:
         with tempfile.TemporaryDirectory() as home:
-            env = {"CARAVAN_TRANSPORT": "tcp", **os.environ, "CARAVAN_HOME": home}
-            with self._started_workers(env) as workers:
-                yield Client(
-                    [CARAVAN, "run", *_rpc_option(workers), "--"], ["-t", "1", *self.split], env, workers
-                )
+            env = {"CARAVAN_TRANSPORT": "tcp", **os.environ, **dict(self.variables), "CARAVAN_HOME": home}
+            with self._started_workers(env) as (workers, hosts):
+                launcher: Command = [CARAVAN, "run", *_rpc_option(workers), "--"]
+                yield Client(launcher, ["-t", "1", *self.split], env, workers, hosts)
 
-    def _worker(self, pinning: Command, env: Mapping[str, str]) -> AbstractContextManager[Server]:
-        def find_address(output: str) -> str | None:
-            match = re.search(r"listening on (\S+)\s", output)
-            return match[1] if match else None
-
-        options = [
-            "-H",
-            HOST,
-            "-p",
-            "0",
-            "-d",
-            "CPU",
-            "-t",
-            str(self.threads),
-            "--cpu-engine",
-            self.cpu_engine,
-        ]
-        return serving([*pinning, CARAVAN, "worker", *options], env, find_address)
+    def _worker(
+        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+    ) -> AbstractContextManager[Server]:
+        address = host.address if host else HOST
+        options = f"-H {address} -p 0 -d CPU -t {self.threads} --cpu-engine {self.cpu_engine}"
+        return serving([*prefix, CARAVAN, "worker", *options.split()], env, listening_address)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,16 +157,17 @@ class UpstreamRpc(Cluster):
 
     @contextmanager
     def start(self) -> Iterator[Client]:
-        with self._started_workers(os.environ) as workers:
+        with self._started_workers(os.environ) as (workers, hosts):
             options = [*_rpc_option(workers), "-t", "1", *self.split]
-            yield Client([], options, _preloading(self.libraries), workers)
+            yield Client([], options, _preloading(self.libraries), workers, hosts)
 
-    def _worker(self, pinning: Command, env: Mapping[str, str]) -> AbstractContextManager[Server]:
+    def _worker(
+        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+    ) -> AbstractContextManager[Server]:
+        address, listens_on = (host.address, host.listens_on) if host else (HOST, accepts_connections)
         port = free_port()
-        command = shlex.split(self.server.format(port=port, threads=self.threads))
-        return serving(
-            [*pinning, *command], env, lambda _: f"{HOST}:{port}" if accepts_connections(port) else None
-        )
+        command = shlex.split(self.server.format(host=address, port=port, threads=self.threads))
+        return serving([*prefix, *command], env, lambda _: f"{address}:{port}" if listens_on(port) else None)
 
 
 def positive(text: str) -> int:

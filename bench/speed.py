@@ -1,29 +1,45 @@
 """Times the 1B model on Caravan and on any peers given, over TCP with TLS unless CARAVAN_TRANSPORT is set.
 
 Suites:
-  single  one worker: prefill, decode and the worker's memory (the default)
-  layer   workers of one core each, split by layer, against one such worker
-  tensor  the same split by tensor: decode, with a tied and an untied output head
+  single    one worker: prefill, decode and the worker's memory (the default)
+  layer     workers of one core each, split by layer, against one such worker
+  tensor    the same split by tensor: decode, with a tied and an untied output head
+  counts    messages, bytes and waits for each token, on 1 to 8 workers
+
+With each worker and the client in a network namespace of its own, which needs root:
+  ethernet  both splits and each CARAVAN_WIRE_TYPE at 1 Gbit/s
+  wifi      the same at 200 Mbit/s with 2 ms each way
+  trips     one-way trips for each token on 2 and 4 workers split by layer, on the real model
 """
 
 import argparse
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from bench.comparison import Workload, compare_speed, report_memory
+from bench.links import ETHERNET, WIFI, Link, compare_on_link, count_traffic, count_trips
 from bench.machine import processor_name
-from bench.model import named_model
-from bench.setups import Caravan, Local, Setup, UpstreamRpc, add_setup_options, positive
+from bench.model import even_layer_split, layer_count, named_model
+from bench.setups import Caravan, Cluster, Local, Setup, UpstreamRpc, add_setup_options, positive
+from tools.network import obstacle
 from tools.programs import ProgramError
 
-LAYERS_OF_1B = 16
+
+def _upstream(
+    options: argparse.Namespace, workers: int, threads: int, split: tuple[str, ...] = ()
+) -> UpstreamRpc | None:
+    if not options.peer_server:
+        return None
+    return UpstreamRpc(
+        workers=workers, threads=threads, split=split, libraries=options.peer_libs, server=options.peer_server
+    )
 
 
-def even_layer_split(layers: int, workers: int) -> str:
-    """llama-bench's -ts for equal shares of the layers. The output head counts as one more, on the last."""
-    shares = [layers // workers + (worker < layers % workers) for worker in range(workers)]
-    shares[-1] += 1
-    return "/".join(map(str, shares))
+def _model(options: argparse.Namespace, family: str = "1b") -> Path:
+    return Path(options.model or named_model(f"{family}-{options.type}"))
 
 
 def _setups(
@@ -34,16 +50,8 @@ def _setups(
     ]
     if workers > 1:
         setups.append(Caravan(threads=threads, cpu_engine=options.cpu_engine))
-    if options.peer_server:
-        setups.append(
-            UpstreamRpc(
-                workers=workers,
-                threads=threads,
-                split=split,
-                libraries=options.peer_libs,
-                server=options.peer_server,
-            )
-        )
+    if upstream := _upstream(options, workers, threads, split):
+        setups.append(upstream)
     cores = setups[0].distinct_cores
     if options.peer_libs:
         setups.append(Local(threads=cores, libraries=options.peer_libs))
@@ -53,7 +61,7 @@ def _setups(
 
 
 def _single(options: argparse.Namespace) -> None:
-    workload = Workload(named_model(f"1b-{options.type}"), options.prompt or 512, options.generate)
+    workload = Workload(_model(options), options.prompt or 512, options.generate)
     print(f"\n{workload.model.stem}, one worker with {options.threads} threads")
     setups = _setups(options, 1, options.threads)
     compare_speed(setups, workload, options.rounds)
@@ -66,17 +74,63 @@ def _compare_split(options: argparse.Namespace, workload: Workload, *split: str)
 
 
 def _layer(options: argparse.Namespace) -> None:
-    workload = Workload(named_model(f"1b-{options.type}"), options.prompt or 2048, options.generate, 128)
-    _compare_split(options, workload, "-sm", "layer", "-ts", even_layer_split(LAYERS_OF_1B, options.workers))
+    workload = Workload(_model(options), options.prompt or 2048, options.generate, 128)
+    _compare_split(
+        options,
+        workload,
+        "-sm",
+        "layer",
+        "-ts",
+        even_layer_split(layer_count(workload.model), options.workers),
+    )
 
 
 def _tensor(options: argparse.Namespace) -> None:
-    for family in ("1b", "1b-untied"):
-        workload = Workload(named_model(f"{family}-{options.type}"), options.prompt or 0, options.generate)
+    for family in ("1b",) if options.model else ("1b", "1b-untied"):
+        workload = Workload(_model(options, family), options.prompt or 0, options.generate)
         _compare_split(options, workload, "-sm", "tensor")
 
 
-SUITES = {"single": _single, "layer": _layer, "tensor": _tensor}
+def _on_hosts(options: argparse.Namespace) -> tuple[Caravan, UpstreamRpc | None]:
+    """The set-ups of a suite that needs a network."""
+    if reason := obstacle():
+        sys.exit(f"bench: {reason}")
+    if options.peer_server and "{host}" not in options.peer_server:
+        sys.exit("bench: in a network, PEER_SERVER must listen on {host}")
+    caravan = Caravan(workers=options.workers, threads=1, cpu_engine=options.cpu_engine)
+    return caravan, _upstream(options, options.workers, 1)
+
+
+def _slow_link(link: Link, options: argparse.Namespace) -> None:
+    caravan, upstream = _on_hosts(options)
+    workload = Workload(_model(options), options.prompt or 512, options.generate, 128)
+    print(f"\n{workload.model.stem}, {options.workers} workers of one core each, -ub 128, {link}")
+    compare_on_link(link, caravan, upstream, workload, options.rounds)
+
+
+def _trips(options: argparse.Namespace) -> None:
+    setups: list[Cluster] = [setup for setup in _on_hosts(options) if setup]
+    # The less there is to compute, the less its noise hides the trips.
+    workload = Workload(_model(options, "smollm2-135m-instruct"), 0, options.generate)
+    print(f"\n{workload.model.stem}, -sm layer, decode")
+    count_trips(setups, workload, options.rounds)
+
+
+def _counts(options: argparse.Namespace) -> None:
+    workload = Workload(_model(options), 0, max(options.generate, 2))
+    print(f"\n{workload.model.stem}, for each decoded token")
+    count_traffic(Caravan(threads=1, cpu_engine=options.cpu_engine), workload)
+
+
+SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
+    "single": _single,
+    "layer": _layer,
+    "tensor": _tensor,
+    "ethernet": partial(_slow_link, ETHERNET),
+    "wifi": partial(_slow_link, WIFI),
+    "trips": _trips,
+    "counts": _counts,
+}
 
 
 def _parse_options() -> argparse.Namespace:
@@ -89,11 +143,12 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--type", default="q4_k_m", choices=["q4_k_m", "q4_0", "q8_0", "f16"], help="of the weights"
     )
+    parser.add_argument("--model", type=Path, help="a GGUF file to use instead of each suite's own")
     parser.add_argument("--threads", type=positive, default=2, help="of the single worker (default: 2)")
     parser.add_argument("--workers", type=int, default=2, choices=range(2, 9), help="in a split (default: 2)")
     parser.add_argument("--rounds", type=positive, default=3, help="runs to take the median of (default: 3)")
     parser.add_argument(
-        "--prompt", type=positive, help="tokens to prefill (default: 512, 2048 and 0 by suite)"
+        "--prompt", type=positive, help="tokens to prefill (default: 2048 for layer, 0 for tensor, else 512)"
     )
     parser.add_argument("--generate", type=positive, default=64, help="tokens to decode (default: 64)")
     add_setup_options(parser)
@@ -101,7 +156,7 @@ def _parse_options() -> argparse.Namespace:
         "--peer-server",
         default=os.environ.get("PEER_SERVER"),
         metavar="COMMAND",
-        help="starts an upstream RPC server on 127.0.0.1, with {port} and {threads} filled in; "
+        help="starts an upstream RPC server, with {host}, {port} and {threads} filled in; "
         "adds Upstream RPC (default: $PEER_SERVER)",
     )
     options = parser.parse_args()
