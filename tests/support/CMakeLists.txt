@@ -1,1 +1,12 @@
 # Programs that the Python tests run.
+find_library(LLAMA_LIBRARY llama REQUIRED)
+add_executable(driver driver/main.c driver/buffers.c driver/models.c)
+target_link_libraries(driver PRIVATE caravan_base ${LLAMA_LIBRARY})
+
+add_library(mock-gpu MODULE mock_gpu.c)
+target_link_libraries(mock-gpu PRIVATE caravan_base)
+
+add_library(drain-log MODULE drain_log.c)
+target_link_libraries(drain-log PRIVATE ${CMAKE_DL_LIBS})
+
+set_target_properties(mock-gpu drain-log PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

@@ -1,0 +1,45 @@
+"""Fixtures for the end-to-end tests, which run real workers and real llama.cpp programs."""
+
+from functools import cache
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.lab import Lab  # noqa: E402
+from tests.support.models import Model  # noqa: E402
+from tools.small_model import DENSE, DRAFT, MOE, ODD, small_model  # noqa: E402
+
+SHAPES = {"dense": DENSE, "moe": MOE, "odd": ODD, "draft": DRAFT}
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """Ends the test's processes, and fails the test if any of them logged a crash or a sanitizer's report."""
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Gives the small model of a shape in SHAPES, in any of llama-quantize's types."""
+    folder = tmp_path_factory.mktemp("models")
+
+    @cache
+    def model(name, file_type="q8_0"):
+        return Model(small_model(folder / f"{name}-{file_type}.gguf", SHAPES[name], file_type), SHAPES[name])
+
+    return model
+
+
+@pytest.fixture
+def dense(small):
+    return small("dense")
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request, lab):
+    """Runs the test once on each kind of link, which every process of the lab insists on."""
+    lab.env["CARAVAN_TRANSPORT"] = request.param
+    return request.param

@@ -1,0 +1,51 @@
+"""What needs root: hosts in network namespaces, and memory limits."""
+
+import os
+import re
+import secrets
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tools import network
+from tools.process import poll
+
+
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def make_network(lab, host_count, **delay):
+    if reason := network.obstacle():
+        _unavailable(reason)
+    return lab.cleanup.enter_context(network.network(host_count, **delay))
+
+
+def worker_on(lab, host, **options):
+    """A worker that listens on all of a host's addresses, and is named by the one that others can reach."""
+    worker = lab.worker("-H", "0.0.0.0", prefix=host.enter, **options)
+    return replace(worker, address=f"{host.address}:{worker.port}")
+
+
+def memory_limit(lab, mib):
+    """The prefix that runs a command in a new control group, below this process's own."""
+    groups = Path("/proc/self/cgroup").read_text()
+    if legacy := re.search(r":memory:(.*)", groups):
+        parent, limit = f"/sys/fs/cgroup/memory{legacy[1]}", "memory.limit_in_bytes"
+    else:
+        parent, limit = f"/sys/fs/cgroup{re.search(r'0::(.*)', groups)[1]}", "memory.max"
+    group = Path(parent) / f"caravan-{secrets.token_hex(4)}"
+    members = group / "cgroup.procs"
+
+    def remove():
+        poll(lambda: not members.read_text())
+        group.rmdir()
+
+    try:
+        group.mkdir()
+        lab.cleanup.callback(remove)
+        (group / limit).write_text(str(mib << 20))
+    except OSError as error:
+        _unavailable(f"cannot make a control group with a memory limit ({error})")
+    return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members]

@@ -1,0 +1,12 @@
+"""Running under `make test SANITIZE=1`."""
+
+import re
+
+from tools.programs import CARAVAN, run
+
+# The libraries that must be loaded first into any program that loads the plugin; none in a plain build.
+RUNTIME = re.findall(r"libasan\S* => (\S+)", run(["ldd", CARAVAN]).stdout)
+
+SANITIZED = bool(RUNTIME)
+
+REPORT = r"ERROR: \w+Sanitizer|: runtime error: "

@@ -1,0 +1,70 @@
+"""Stand-ins on the loopback interface: a relay in front of a worker, and servers that are not workers."""
+
+import socket
+import threading
+from contextlib import suppress
+
+HOST = "127.0.0.1"
+
+
+class Listener:
+    """Calls `serve` with each connection, on a thread of its own, until the lab closes."""
+
+    def __init__(self, lab, serve):
+        self._socket = socket.create_server((HOST, 0))
+        self.address = f"{HOST}:{self._socket.getsockname()[1]}"
+        lab.cleanup.enter_context(self._socket)
+        lab.cleanup.callback(self._socket.shutdown, socket.SHUT_RDWR)
+        threading.Thread(target=self._accept, args=[serve], daemon=True).start()
+
+    def _accept(self, serve):
+        def attend(connection):
+            with connection, suppress(OSError):
+                serve(connection)
+
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=attend, args=[self._socket.accept()[0]], daemon=True).start()
+
+
+class Relay(Listener):
+    """Passes on pieces of at most `piece_bytes`, and records each direction of each connection."""
+
+    def __init__(self, lab, worker, piece_bytes=65536):
+        self._port, self._piece_bytes = worker.port, piece_bytes
+        self.recordings = []
+        super().__init__(lab, self._serve)
+
+    def _serve(self, near):
+        with socket.create_connection((HOST, self._port)) as far:
+            back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
+            back.start()
+            self._pump(near, far)
+            back.join()
+
+    def _pump(self, source, target):
+        self.recordings.append(recording := bytearray())
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while piece := source.recv(self._piece_bytes):
+                recording += piece
+                target.sendall(piece)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
+
+
+def closed_address(lab):
+    """A port that refuses connections, and that no other test can take meanwhile."""
+    reserved = lab.cleanup.enter_context(socket.socket())
+    reserved.bind((HOST, 0))
+    return f"{HOST}:{reserved.getsockname()[1]}"
+
+
+def exchange(worker, request):
+    """Sends bytes to a worker, and returns all that it says before it hangs up."""
+    answer = b""
+    with socket.create_connection((HOST, worker.port), timeout=30) as connection, suppress(ConnectionError):
+        connection.sendall(request)
+        while piece := connection.recv(4096):
+            answer += piece
+    return answer
