@@ -9,9 +9,10 @@ function(caravan_instruction_set name)
   add_library(caravan_cpu_${name} OBJECT ${kernel_sources})
   target_include_directories(caravan_cpu_${name} PRIVATE ${name})
   target_link_libraries(caravan_cpu_${name} PRIVATE ggml_api)
-  # The kernels are templates that only an optimiser specialises. Their tiles must round alike, so the
-  # compiler may not fuse multiplications and additions by itself.
-  target_compile_options(caravan_cpu_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  # The kernels are templates that only an optimiser specialises, and tracking their variables for a
+  # debugger would triple the build. Their tiles must round alike, so the compiler may not fuse
+  # multiplications and additions by itself.
+  target_compile_options(caravan_cpu_${name} PRIVATE -O2 -g1 -ffp-contract=off ${ARGN})
   if(CARAVAN_SANITIZE)
     target_compile_definitions(caravan_cpu_${name} PRIVATE KEEP_LOOPS)
   endif()

@@ -1,5 +1,5 @@
 // The kernels of one instruction set. They trust their arguments, never allocate, and touch no byte outside
-// the ranges they are given. A result never depends on how a job's rows were cut among calls.
+// the ranges they are given. A result never depends on how a job was cut into parts.
 #pragma once
 
 #include "base/status.h"
@@ -12,6 +12,18 @@
 #define PRODUCT_MAX_COLUMNS 512
 #define PRODUCT_SCRATCH_BYTES ((size_t)128 << 10)
 
+// Parts [first, end) of a job cut into `count`. Which rows those are is the kernel's choice.
+struct parts {
+    int64_t first, end, count;
+};
+
+#define ALL_PARTS ((struct parts){0, 1, 1})
+
+// The same parts of a job that has `count` units.
+static inline struct parts parts_of(struct parts parts, int64_t count) {
+    return (struct parts){count * parts.first / parts.count, count * parts.end / parts.count, count};
+}
+
 // outputs[c][first_row + r] = row r of the weights . inputs[c]
 struct product_job {
     const uint8_t *weights;
@@ -22,16 +34,19 @@ struct product_job {
     const void *const *inputs;
     float *const *outputs;
     int64_t first_row;
+    struct parts parts;
     void *scratch; // PRODUCT_SCRATCH_BYTES, aligned to 64
 };
 
-// Integer products on panels (see formats.h), with inputs rounded to 8 bits.
+// Integer products on panels (see kernels/panels.h), with inputs rounded to 8 bits.
 struct quant_kernels {
     size_t (*input_bytes)(int64_t depth);
     void (*quantize)(const float *values, void *input, int64_t depth);
     // Makes a whole panel from 1 to `lanes` rows.
     void (*interleave)(const uint8_t *rows, size_t row_stride, int row_count, size_t row_bytes,
                        uint8_t *panel);
+    // Copies rows of a panel out, in the standard layout.
+    void (*extract)(const uint8_t *panel, size_t row_bytes, int first_row, int row_count, uint8_t *rows);
     // The weights are whole panels, whatever the row count.
     void (*multiply)(const struct product_job *job);
 };
@@ -41,7 +56,7 @@ struct float_kernels {
     void (*to_float)(const void *row, float *values, int64_t count);
     void (*from_float)(const float *values, void *row, int64_t count); // may be NULL
     void (*multiply)(const struct product_job *job);
-    // outputs[c][0 .. depth) += the sum over r of inputs[c][r] * row r
+    // outputs[c][0 .. depth) += the sum over r of inputs[c][r] * row r; always the whole job
     void (*accumulate)(const struct product_job *job);
 };
 

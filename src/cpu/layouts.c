@@ -1,7 +1,5 @@
 #include "cpu/layouts.h"
 
-#include "cpu/formats.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,10 +55,8 @@ static void convert_panels(void *context, int64_t first, int64_t end, int thread
         memcpy(copy, panel, lanes * row_bytes);
         if (region->state == REGION_PROPOSED) {
             kernels->quant[region->type].interleave(copy, row_bytes, lanes, row_bytes, panel);
-            continue;
-        }
-        for (int lane = 0; lane < lanes; lane++) {
-            format_extract_row(region->type, copy, lanes, lane, row_bytes, panel + lane * row_bytes);
+        } else {
+            kernels->quant[region->type].extract(copy, row_bytes, 0, lanes, panel);
         }
     }
 }

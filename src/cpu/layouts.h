@@ -1,5 +1,5 @@
-// Which memory holds weights in the kernel layout (see formats.h), and which must stay in the standard one.
-// Rows that do not fill a matrix's last panel keep the standard layout.
+// Which memory holds weights in the kernel layout (see kernels/panels.h), and which must stay in the standard
+// one. Rows that do not fill a matrix's last panel keep the standard layout.
 #pragma once
 
 #include "cpu/workspace.h"

@@ -1,6 +1,6 @@
-// A pool of threads that help the calling thread through one range of items at a time. Items are claimed as
-// threads come free, so a helper that is asleep or has lost its core holds nobody up. Helpers wait for more
-// by spinning briefly, yielding their core, and then sleep.
+// A pool of threads that help the calling thread through one range of items at a time. Each has a share, and
+// takes from the others when it is done, so a helper that is asleep or has lost its core holds nobody up.
+// Helpers wait for more by spinning briefly, yielding their core, and then sleep.
 #pragma once
 
 #include "base/status.h"

@@ -2,7 +2,6 @@
 // products against plain arithmetic. With --time, it prints each kernel's speed on data in the cache.
 #include "base/alloc.h"
 #include "base/clock.h"
-#include "cpu/formats.h"
 #include "cpu/kernels.h"
 #include "samples.h"
 
@@ -62,6 +61,7 @@ static void operands_open(struct operands *operands, struct trial *trial, bool s
                                          .column_count = trial->columns,
                                          .inputs = (const void *const *)operands->inputs,
                                          .outputs = operands->outputs,
+                                         .parts = ALL_PARTS,
                                          .scratch = scratch};
     if (trial->repeats > 1 || trial->kernels != kernels_available(0)) return;
     float *row = alloc_zeroed(depth, sizeof *row);
@@ -91,7 +91,7 @@ static uint8_t *make_panels(const struct trial *trial, const uint8_t *rows, size
         trial->kernels->quant[trial->type].interleave(rows + first * row_bytes, row_bytes, count, row_bytes,
                                                       panel);
         for (int lane = 0; lane < count; lane++) {
-            format_extract_row(trial->type, panel, lanes, lane, row_bytes, row);
+            trial->kernels->quant[trial->type].extract(panel, row_bytes, lane, 1, row);
             CHECK_THAT(memcmp(row, rows + (first + lane) * row_bytes, row_bytes) == 0,
                        "%s loses bits of %s in a panel", trial->kernels->name, ggml_type_name(trial->type));
         }
@@ -284,7 +284,7 @@ static void check_extremes(const struct kernels *kernels, enum ggml_type type) {
                 values[i] = isnan(levels[level]) && i != byte ? 1.0f : levels[level];
             kernels->quant[type].quantize(values, input, DEPTH);
             kernels->quant[type].multiply(
-                &(struct product_job){panel, row_bytes, 1, DEPTH, 1, &inputs, &output, 0, NULL});
+                &(struct product_job){panel, row_bytes, 1, DEPTH, 1, &inputs, &output, 0, ALL_PARTS, NULL});
             double expected = sum * levels[level];
             CHECK_THAT(isnan(expected) ? isnan(result) : fabs(result - expected) <= 1e-4 * magnitude,
                        "%s: %s of bytes %#x gives %g, not %g", kernels->name, ggml_type_name(type), byte,

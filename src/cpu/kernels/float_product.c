@@ -1,7 +1,7 @@
 // Products in float arithmetic, on rows in the standard layout.
 #include "cpu/kernels/float_rows.h"
 
-#define DOT_ROWS 4
+#define DOT_ROWS STREAMS
 #define DOT_COLUMNS 3
 #define DOT_AHEAD_BYTES 512
 
@@ -49,15 +49,16 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
     UNROLL for (int c = 0; c < columns; c++) {
         float results[DOT_ROWS], *output = job->outputs[column + c] + job->first_row;
         vec_sum_four(sums[c], results);
-        UNROLL for (int r = 0; r < DOT_ROWS; r++) output[MIN(first + r * step, job->row_count - 1)] =
-            results[r];
+        UNROLL for (int r = 0; r < DOT_ROWS; r++) if (first + r * step < job->row_count)
+            output[first + r * step] = results[r];
     }
 }
 
-// The rows of a tile lie far apart, since memory delivers its full rate only to several distant streams.
+// The rows of a tile are streams that run through the whole matrix.
 INLINE void multiply_few(enum ggml_type type, const struct product_job *job) {
-    int64_t step = (job->row_count + DOT_ROWS - 1) / DOT_ROWS;
-    for (int64_t row = 0; row < step; row++) {
+    struct parts parts = parts_of(job->parts, (job->row_count + DOT_ROWS - 1) / DOT_ROWS);
+    int64_t step = parts.count;
+    for (int64_t row = parts.first; row < parts.end; row++) {
         for (int column = 0; column < job->column_count;) {
             int left = job->column_count - column;
             if (left == 1) {
@@ -164,7 +165,9 @@ static void multiply_many(enum ggml_type type, const struct product_job *job) {
                                .row_stride = TRANSPOSED_ROWS * sizeof(float),
                                .inputs = job->inputs,
                                .outputs = job->outputs};
-    for (int64_t row = 0; row < job->row_count; row += TRANSPOSED_ROWS) {
+    struct parts parts = parts_of(job->parts, (job->row_count + TRANSPOSED_ROWS - 1) / TRANSPOSED_ROWS);
+    for (int64_t row = parts.first * TRANSPOSED_ROWS; row < parts.end * TRANSPOSED_ROWS;
+         row += TRANSPOSED_ROWS) {
         sum.width = MIN(TRANSPOSED_ROWS, job->row_count - row);
         sum.output_at = job->first_row + row;
         for (sum.input_at = 0; sum.input_at < job->depth; sum.input_at += TRANSPOSED_DEPTH) {

@@ -1,80 +1,78 @@
 // Products of quantised weights, specialised for each format.
-#include "cpu/formats.h"
+#include "cpu/kernels/panels.h"
 #include "cpu/kernels/quant_tile.h"
 
-// Memory delivers its full rate only to several distant streams, each fetched ahead of its use.
-#define STREAMS 4
-#define STREAM_AHEAD_BYTES 1024
-
-// From this many columns on, it pays to expand the weights, a piece at a time that stays in the L1 cache.
+// From this many columns on, it pays to expand the weights, a piece at a time that stays in the cache.
 #define EXPAND_FROM_COLUMNS 8
 #define EXPANDED_PANELS 2
-#define EXPANDED_DEPTH 1024
+#define EXPANDED_COLUMNS 4
+#define EXPANDED_DEPTH 2048
 
-INLINE void interleave(struct format format, const uint8_t *first, size_t row_stride, int row_count,
-                       size_t row_bytes, uint8_t *panel) {
-    const uint8_t *rows[LANES];
-    for (int lane = 0; lane < LANES; lane++) rows[lane] = first + MIN(lane, row_count - 1) * row_stride;
-    for (size_t at = 0; at < row_bytes; at += format.block_bytes) {
-        uint8_t *block = panel + at * LANES;
-        for (int word = 0; word < format.word_count; word += 4) {
-            size_t offset = format.words_at + 4 * MIN(word, format.word_count - 4);
-            vec_u words[4];
-            vec_gather_words(rows, at + offset, words);
-            if (offset == (size_t)format.fifth_bits_at && offset) SPREAD_FIFTH_BITS(words[0]);
-            UNROLL for (size_t i = 0; i < 4; i++) vec_store_words(block + (offset + 4 * i) * LANES, words[i]);
+INLINE int64_t panel_count(const struct product_job *job) {
+    return (job->row_count + LANES - 1) / LANES;
+}
+
+// A tile that overhangs the job repeats the last panel or column, and store_sums() drops those results.
+INLINE const uint8_t *panel_at(const struct product_job *job, int64_t panel) {
+    return job->weights + MIN(panel, panel_count(job) - 1) * LANES * job->row_stride;
+}
+
+INLINE const uint8_t *input_at(const struct product_job *job, int column) {
+    return job->inputs[MIN(column, job->column_count - 1)];
+}
+
+// The sums are those of panels `first`, `first + step` and so on.
+static void store_sums(const struct product_job *job, int64_t first, int64_t step, int panels, int column,
+                       int columns, vec_f sums[][MAX_TILE_COLUMNS]) {
+    columns = MIN(columns, job->column_count - column);
+    for (int p = 0; p < panels; p++) {
+        int64_t row = (first + p * step) * LANES;
+        for (int c = 0; c < columns && row < job->row_count; c++) {
+            vec_store_some(job->outputs[column + c] + job->first_row + row, sums[p][c], job->row_count - row);
         }
-        const int scale_bytes = format.block_bytes - 4 * format.word_count, width = MIN(scale_bytes, 2);
-        for (int i = 0; i < scale_bytes; i += width) {
-            size_t offset = i < format.words_at ? i : i + 4 * format.word_count;
-            UNROLL for (size_t lane = 0; lane < LANES; lane++) {
-                memcpy(block + offset * LANES + lane * width, rows[lane] + at + offset, width);
+    }
+}
+
+// One panel of each stream, unpacked in registers. Short blocks go side by side; long ones take turns, while
+// all the streams are fetched evenly.
+INLINE void multiply_direct(const struct unpacker *type, int columns, const struct product_job *job,
+                            int64_t first, int64_t step, int column) {
+    const struct tile tile = {type, false, type->block_size > 32 ? 1 : MIN(STREAMS, 8 / columns), columns};
+    const int block_bytes = type->block.bytes * LANES, turn_bytes = block_bytes * tile.panels / STREAMS;
+    const uint8_t *streams[STREAMS], *inputs[MAX_TILE_COLUMNS];
+    vec_f sums[STREAMS][MAX_TILE_COLUMNS];
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+        streams[s] = panel_at(job, first + s * step);
+        FOR_EACH_COLUMN(tile, c) sums[s][c] = (vec_f){0};
+    }
+    FOR_EACH_COLUMN(tile, c) inputs[c] = input_at(job, column + c);
+    size_t at = 0;
+    for (int64_t left = job->depth; left > 0; left -= type->block_size, at += block_bytes) {
+        struct fetch fetch = {streams, at + STREAM_AHEAD_BYTES, STREAMS, turn_bytes};
+        KEEP_LOOP for (int s = 0; s < STREAMS; s += tile.panels, fetch.offset += turn_bytes) {
+            const uint8_t *blocks[MAX_TILE_PANELS];
+            FOR_EACH_PANEL(tile, p) blocks[p] = streams[s + p] + at;
+            FOR_EACH_COLUMN(tile, c) inputs[c] = opaque(inputs[c]);
+            add_block(tile, blocks, inputs, fetch, sums + s);
+        }
+        FOR_EACH_COLUMN(tile, c) inputs[c] += input_block_bytes(type);
+    }
+    store_sums(job, first, step, STREAMS, column, columns, sums);
+}
+
+// The streams run through the whole matrix, so that they carry on from one part to the next.
+INLINE void multiply_few(const struct unpacker *type, const struct product_job *job) {
+    struct parts parts = parts_of(job->parts, (panel_count(job) + STREAMS - 1) / STREAMS);
+    for (int64_t panel = parts.first; panel < parts.end; panel++) {
+        for (int column = 0; column < job->column_count; column += 4) {
+            int left = job->column_count - column;
+            if (left == 1) {
+                multiply_direct(type, 1, job, panel, parts.count, column);
+            } else if (left == 2) {
+                multiply_direct(type, 2, job, panel, parts.count, column);
+            } else {
+                multiply_direct(type, 4, job, panel, parts.count, column);
             }
-        }
-    }
-}
-
-INLINE void store_sums(const struct product_job *job, int64_t panel, int column, vec_f sums) {
-    int64_t row = panel * LANES;
-    vec_store_some(job->outputs[column] + job->first_row + row, sums, job->row_count - row);
-}
-
-// Panels `first`, `first + step` and so on, unpacked in registers.
-INLINE void multiply_direct(struct tile tile, int block_bytes, const struct product_job *job, int64_t first,
-                            int64_t step, int column) {
-    const uint8_t *blocks[MAX_TILE_PANELS], *inputs[MAX_TILE_COLUMNS];
-    vec_f sums[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
-    FOR_EACH_PANEL(tile, p) blocks[p] = job->weights + (first + p * step) * LANES * job->row_stride;
-    FOR_EACH_COLUMN(tile, c) inputs[c] = job->inputs[column + c];
-    FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) sums[p][c] = (vec_f){0};
-    for (int64_t left = job->depth; left > 0; left -= tile.type->block_size) {
-        add_block(tile, blocks, inputs, blocks, STREAM_AHEAD_BYTES, block_bytes * LANES, sums);
-        FOR_EACH_PANEL(tile, p) blocks[p] += (size_t)block_bytes * LANES;
-        FOR_EACH_COLUMN(tile, c) inputs[c] += input_block_bytes(tile.type);
-    }
-    FOR_EACH_PANEL(tile, p)
-    FOR_EACH_COLUMN(tile, c) store_sums(job, first + p * step, column + c, sums[p][c]);
-}
-
-INLINE void multiply_few(const struct unpacker *type, int block_bytes, const struct product_job *job) {
-    int64_t panels = (job->row_count + LANES - 1) / LANES, panel = 0;
-    if (job->column_count == 1) {
-        int64_t step = panels / STREAMS;
-        for (int64_t i = 0; i < step; i++) {
-            multiply_direct((struct tile){type, false, STREAMS, 1}, block_bytes, job, i, step, 0);
-        }
-        panel = step * STREAMS;
-    }
-    for (; panel < panels; panel++) {
-        int column = 0;
-        for (; column + 4 <= job->column_count; column += 4) {
-            multiply_direct((struct tile){type, false, 1, 4}, block_bytes, job, panel, 0, column);
-        }
-        for (; column + 2 <= job->column_count; column += 2) {
-            multiply_direct((struct tile){type, false, 1, 2}, block_bytes, job, panel, 0, column);
-        }
-        if (column < job->column_count) {
-            multiply_direct((struct tile){type, false, 1, 1}, block_bytes, job, panel, 0, column);
         }
     }
 }
@@ -85,66 +83,80 @@ struct piece {
     int64_t first_block;
     int64_t block_count;
     bool is_last;
-    uint8_t *expanded;
-    vec_f *carried; // the sums of the pieces before, by column and panel
+    const uint8_t *weights[EXPANDED_PANELS];
 };
 
+struct expansion {
+    vec_f carried[PRODUCT_MAX_COLUMNS / EXPANDED_COLUMNS + 1][EXPANDED_PANELS]
+                 [MAX_TILE_COLUMNS];                    // sums so far
+    vec_u blocks[EXPANDED_PANELS * EXPANDED_DEPTH / 2]; // twice what the codes take
+};
+
+_Static_assert(sizeof(struct expansion) <= PRODUCT_SCRATCH_BYTES, "an expansion lives in the scratch");
+
+INLINE struct piece piece_at(const struct unpacker *type, const struct product_job *job, int64_t panel,
+                             int64_t first_block) {
+    int64_t left = job->depth / type->block_size - first_block;
+    struct piece piece = {panel, first_block, .block_count = MIN(EXPANDED_DEPTH / type->block_size, left)};
+    piece.is_last = piece.block_count == left;
+    for (int p = 0; p < EXPANDED_PANELS; p++) {
+        piece.weights[p] = panel_at(job, panel + p) + first_block * type->block.bytes * LANES;
+    }
+    return piece;
+}
+
+// The first two tiles of columns each fetch half of the next piece. The others fetch what they have already.
 INLINE void multiply_piece(const struct unpacker *type, const struct product_job *job,
-                           const struct piece *piece, int column) {
-    const struct tile tile = {type, true, EXPANDED_PANELS, MAX_TILE_COLUMNS};
-    const uint8_t *blocks[MAX_TILE_PANELS], *inputs[MAX_TILE_COLUMNS], *next[MAX_TILE_COLUMNS];
-    vec_f sums[MAX_TILE_PANELS][MAX_TILE_COLUMNS], *carried = piece->carried + (size_t)column * tile.panels;
-    FOR_EACH_COLUMN(tile, c) {
-        inputs[c] = job->inputs[MIN(column + c, job->column_count - 1)];
-        next[c] = job->inputs[MIN(column + tile.columns + c, job->column_count - 1)];
-        FOR_EACH_PANEL(tile, p) sums[p][c] = piece->first_block ? carried[c * tile.panels + p] : (vec_f){0};
-    }
-    const uint8_t *expanded = piece->expanded;
-    size_t at = piece->first_block * input_block_bytes(type);
-    for (int64_t block = 0; block < piece->block_count; block++, at += input_block_bytes(type)) {
-        const uint8_t *current[MAX_TILE_COLUMNS];
-        FOR_EACH_COLUMN(tile, c) current[c] = inputs[c] + at;
+                           const struct piece *piece, const struct piece *next, int column) {
+    const struct tile tile = {type, true, EXPANDED_PANELS, EXPANDED_COLUMNS};
+    struct expansion *expansion = job->scratch;
+    const uint8_t *expanded = (const uint8_t *)expansion->blocks;
+    const uint8_t *blocks[MAX_TILE_PANELS], *inputs[MAX_TILE_COLUMNS], *streams[MAX_TILE_PANELS];
+    int index = column / tile.columns;
+    struct fetch fetch = {streams, 0, tile.panels, type->block.bytes * LANES / 2};
+    if (index == 1) fetch.offset = piece->block_count * fetch.bytes;
+    FOR_EACH_PANEL(tile, p) streams[p] = index < 2 ? next->weights[p] : expanded;
+    FOR_EACH_COLUMN(tile, c)
+    inputs[c] = input_at(job, column + c) + piece->first_block * input_block_bytes(type);
+    vec_f sums[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
+    vec_f(*carried)[MAX_TILE_COLUMNS] = expansion->carried[piece->is_last && !piece->first_block ? 0 : index];
+    FOR_EACH_PANEL(tile, p)
+    FOR_EACH_COLUMN(tile, c) sums[p][c] = piece->first_block ? carried[p][c] : (vec_f){0};
+    for (int64_t block = 0; block < piece->block_count; block++, fetch.offset += fetch.bytes) {
         FOR_EACH_PANEL(tile, p) blocks[p] = expanded + p * expanded_block_bytes(type);
-        add_block(tile, blocks, current, next, at, (int)input_block_bytes(type), sums);
+        add_block(tile, blocks, inputs, fetch, sums);
         expanded += tile.panels * expanded_block_bytes(type);
+        FOR_EACH_COLUMN(tile, c) inputs[c] += input_block_bytes(type);
     }
-    FOR_EACH_COLUMN(tile, c) FOR_EACH_PANEL(tile, p) {
-        if (!piece->is_last) {
-            carried[c * tile.panels + p] = sums[p][c];
-        } else if (column + c < job->column_count && (piece->panel + p) * LANES < job->row_count) {
-            store_sums(job, piece->panel + p, column + c, sums[p][c]);
-        }
-    }
+    FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) carried[p][c] = sums[p][c];
+    if (piece->is_last) store_sums(job, piece->panel, 1, tile.panels, column, tile.columns, carried);
 }
 
-INLINE void expand_piece(const struct unpacker *type, int block_bytes, const struct product_job *job,
-                         const struct piece *piece) {
-    int64_t last_panel = (job->row_count - 1) / LANES;
+INLINE void expand_piece(const struct unpacker *type, const struct piece *piece,
+                         struct expansion *expansion) {
     for (int64_t i = 0; i < piece->block_count * EXPANDED_PANELS; i++) {
-        int64_t panel = MIN(piece->panel + i % EXPANDED_PANELS, last_panel);
-        size_t offset = panel * job->row_stride + (piece->first_block + i / EXPANDED_PANELS) * block_bytes;
-        expand_block(type, job->weights + offset * LANES,
-                     (void *)(piece->expanded + i * expanded_block_bytes(type)));
+        const uint8_t *block =
+            piece->weights[i % EXPANDED_PANELS] + i / EXPANDED_PANELS * type->block.bytes * LANES;
+        expand_block(type, block, expansion->blocks + i * (expanded_block_bytes(type) / VECTOR_BYTES));
     }
 }
 
-INLINE void multiply_many(const struct unpacker *type, int block_bytes, const struct product_job *job) {
-    const size_t carried_bytes = VECTOR_BYTES * EXPANDED_PANELS * PRODUCT_MAX_COLUMNS;
-    struct piece piece = {.carried = job->scratch, .expanded = (uint8_t *)job->scratch + carried_bytes};
-    int64_t blocks = job->depth / type->block_size;
-    for (; piece.panel * LANES < job->row_count; piece.panel += EXPANDED_PANELS) {
-        for (piece.first_block = 0; piece.first_block < blocks; piece.first_block += piece.block_count) {
-            piece.block_count = MIN(EXPANDED_DEPTH / type->block_size, blocks - piece.first_block);
-            piece.is_last = piece.first_block + piece.block_count == blocks;
-            expand_piece(type, block_bytes, job, &piece);
-            for (int column = 0; column < job->column_count; column += MAX_TILE_COLUMNS) {
-                multiply_piece(type, job, &piece, column);
-            }
+INLINE void multiply_many(const struct unpacker *type, const struct product_job *job) {
+    struct parts parts = parts_of(job->parts, (panel_count(job) + EXPANDED_PANELS - 1) / EXPANDED_PANELS);
+    struct piece piece = piece_at(type, job, parts.first * EXPANDED_PANELS, 0);
+    while (piece.panel < parts.end * EXPANDED_PANELS) {
+        struct piece next = piece.is_last
+                                ? piece_at(type, job, piece.panel + EXPANDED_PANELS, 0)
+                                : piece_at(type, job, piece.panel, piece.first_block + piece.block_count);
+        expand_piece(type, &piece, job->scratch);
+        for (int column = 0; column < job->column_count; column += EXPANDED_COLUMNS) {
+            multiply_piece(type, job, &piece, &next, column);
         }
+        piece = next;
     }
 }
 
-#define DEFINE_KERNELS(type, name, block_bytes, ...)                                                         \
+#define DEFINE_KERNELS(type, name)                                                                           \
     static size_t name##_input_bytes(int64_t depth) {                                                        \
         return depth / (name).block_size * input_block_bytes(&(name));                                       \
     }                                                                                                        \
@@ -152,17 +164,21 @@ INLINE void multiply_many(const struct unpacker *type, int block_bytes, const st
         quantize(&(name), values, input, depth);                                                             \
     }                                                                                                        \
     static void name##_interleave(const uint8_t *rows, size_t stride, int count, size_t size, uint8_t *to) { \
-        interleave((struct format){block_bytes, __VA_ARGS__}, rows, stride, count, size, to);                \
+        interleave(&(name), rows, stride, count, size, to);                                                  \
+    }                                                                                                        \
+    static void name##_extract(const uint8_t *panel, size_t size, int lane, int count, uint8_t *to) {        \
+        extract(&(name), panel, size, lane, count, to);                                                      \
     }                                                                                                        \
     static void name##_multiply(const struct product_job *job) {                                             \
         if (job->column_count < EXPAND_FROM_COLUMNS) {                                                       \
-            multiply_few(&(name), block_bytes, job);                                                         \
+            multiply_few(&(name), job);                                                                      \
         } else {                                                                                             \
-            multiply_many(&(name), block_bytes, job);                                                        \
+            multiply_many(&(name), job);                                                                     \
         }                                                                                                    \
     }
-FOR_EACH_FORMAT(DEFINE_KERNELS)
+FOR_EACH_UNPACKER(DEFINE_KERNELS)
 
-#define LIST_KERNELS(type, name, ...)                                                                        \
-    [GGML_TYPE_##type] = {name##_input_bytes, name##_quantize, name##_interleave, name##_multiply},
-const struct quant_kernels OF_THIS_SET(quant_kernels)[GGML_TYPE_COUNT] = {FOR_EACH_FORMAT(LIST_KERNELS)};
+#define LIST_KERNELS(type, name)                                                                             \
+    [GGML_TYPE_##                                                                                            \
+        type] = {name##_input_bytes, name##_quantize, name##_interleave, name##_extract, name##_multiply},
+const struct quant_kernels OF_THIS_SET(quant_kernels)[GGML_TYPE_COUNT] = {FOR_EACH_UNPACKER(LIST_KERNELS)};

@@ -118,23 +118,41 @@ INLINE vec_f min_term(struct tile tile, const uint8_t *block, const uint8_t *inp
     return vec_to_float(total);
 }
 
-// `ahead` is the start of `ahead_bytes` that will be wanted soon, for each panel or, if the weights are
-// expanded, for each column.
+// What to fetch from memory during a block, a little with each span: `bytes` at `offset` in each stream.
+struct fetch {
+    const uint8_t *const *streams;
+    size_t offset;
+    int stream_count; // constant
+    int bytes;        // constant
+};
+
 INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uint8_t *const inputs[],
-                      const uint8_t *const ahead[], size_t ahead_offset, int ahead_bytes,
-                      vec_f sums[][MAX_TILE_COLUMNS]) {
+                      struct fetch fetch, vec_f sums[][MAX_TILE_COLUMNS]) {
     const struct unpacker *type = tile.type;
-    const int spans = type->block_size / type->span, lines = (ahead_bytes - 1) / CACHE_LINE_BYTES + 1;
-    const int streams = tile.expanded ? tile.columns : tile.panels;
+    const int spans = type->block_size / type->span;
     vec_i totals[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
     FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) totals[p][c] = (vec_i){0};
-    UNROLL_LONG for (int span = 0; span < spans; span++) {
-        UNROLL_LONG for (int line = span * lines / spans; line < (span + 1) * lines / spans; line++) {
-            UNROLL for (int i = 0; i < streams; i++) {
-                prefetch(ahead[i], ahead_offset + (size_t)line * CACHE_LINE_BYTES);
+    if (tile.expanded) {
+        // Unrolled, this loop runs slower: fetching its instructions becomes the limit.
+        KEEP_LOOP for (int span = 0; span < spans; span++) {
+            const int bytes = fetch.bytes / spans;
+            UNROLL for (int at = 0; at < bytes; at += CACHE_LINE_BYTES) {
+                UNROLL for (int s = 0; s < fetch.stream_count; s++) {
+                    prefetch(fetch.streams[s], fetch.offset + span * bytes + at);
+                }
             }
+            add_span(tile, blocks, inputs, span, totals);
         }
-        add_span(tile, blocks, inputs, span, totals);
+    } else {
+        const int fetches = ((fetch.bytes - 1) / CACHE_LINE_BYTES + 1) * fetch.stream_count;
+        UNROLL_LONG for (int span = 0; span < spans; span++) {
+            const int end = (span + 1) * fetches / spans;
+            UNROLL_LONG for (int i = span * fetches / spans; i < end; i++) {
+                prefetch(fetch.streams[i % fetch.stream_count],
+                         fetch.offset + i / fetch.stream_count * CACHE_LINE_BYTES);
+            }
+            add_span(tile, blocks, inputs, span, totals);
+        }
     }
     FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) {
         vec_f value = vec_to_float(totals[p][c]) * block_factor(tile, blocks[p]);

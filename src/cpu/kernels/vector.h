@@ -22,17 +22,30 @@ extern const struct row_kernels OF_THIS_SET(row_kernels);
 #else
 #define UNROLL _Pragma("GCC unroll 64")
 #endif
+#define KEEP_LOOP _Pragma("GCC unroll 1")
 #ifdef KEEP_LOOPS
-#define UNROLL_LONG
+#define UNROLL_LONG KEEP_LOOP
 #else
 #define UNROLL_LONG UNROLL
 #endif
 
 #define CACHE_LINE_BYTES 64
 
+// Memory delivers its full rate only to several distant streams, read in turn and a little ahead of their
+// use.
+#define STREAMS 4
+#define STREAM_AHEAD_BYTES 1536
+
 // The address may lie outside any object, so it is not formed by pointer arithmetic.
 INLINE void prefetch(const void *base, size_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset)); // NOLINT(performance-no-int-to-ptr)
+}
+
+// Hides where a pointer came from, so that the compiler loads through it again rather than spill what it
+// loaded.
+INLINE const void *opaque(const void *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
 }
 
 INLINE vec_f vec_load(const void *from) {

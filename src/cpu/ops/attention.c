@@ -185,6 +185,7 @@ static void attend(const struct attention *attention, const struct block *block,
                                   .column_count = block->count,
                                   .inputs = tile->queries,
                                   .outputs = tile->score_rows,
+                                  .parts = ALL_PARTS,
                                   .scratch = scratch->product};
         select_rows(attention, attention->k, key, false, tile, &job)->multiply(&job);
         weigh_keys(attention, tile, block->count, first, end - first);

@@ -1,5 +1,4 @@
 // GET_ROWS, SET_ROWS and ADD_ID: rows chosen by indices that are only known at run time.
-#include "cpu/formats.h"
 #include "cpu/ops/op.h"
 
 #include <inttypes.h>
@@ -52,7 +51,8 @@ static void get_row(const struct row_job *job, struct row_index row) {
     const uint8_t *from = tensor_row(table, source);
     int lanes = job->kernels->lanes, lane = (int)(source.i1 % lanes);
     if (job->step->is_laid && source.i1 - lane + lanes <= table->ne[1]) {
-        format_extract_row(table->type, from - lane * table->nb[1], lanes, lane, table->nb[1], job->staging);
+        job->kernels->quant[table->type].extract(from - lane * table->nb[1], table->nb[1], lane, 1,
+                                                 job->staging);
         from = job->staging;
     }
     if (table->type == node->type) {

@@ -6,8 +6,10 @@
 #define GRAIN_WEIGHT_BYTES (32 * KIB)
 #define GRAIN_INPUT_VALUES 16384
 
-// Kernels work on two panels at a time. Streaming wants four.
-#define TILE_PANELS 2
+// A matrix is cut into parts of about this many panels' rows. Rows pass through the staging in larger sets.
+#define PART_PANELS 2
+#define STAGED_PANELS 4
+#define STAGED_FLOAT_ROWS 16
 
 struct group {
     const uint8_t *matrix;
@@ -23,8 +25,7 @@ struct product {
     enum ggml_type input_type;
     size_t input_bytes; // 0 if the kernels read the rows where they are
     int input_capacity;
-    int64_t tile_rows;
-    int64_t tile_count; // in a matrix
+    int64_t part_count; // of a matrix
 
     int input_count;
     int column_count;
@@ -46,14 +47,14 @@ bool product_accepts(const struct kernels *kernels, const struct ggml_tensor *we
     bool is_float_pair = inputs->type == weights->type && !ggml_is_quantized(inputs->type);
     if (!type_to_float(kernels, weights->type) || !(inputs->type == GGML_TYPE_F32 || is_float_pair))
         return false;
-    // The staging must hold a tile, as floats if need be, and the batch an input.
-    size_t row_bytes = weights->ne[0] * sizeof(float);
+    size_t float_bytes = weights->ne[0] * sizeof(float);
     if (kernels->quant[weights->type].multiply) {
-        row_bytes = ggml_row_size(weights->type, weights->ne[0]);
-    } else if (kernels->floats[weights->type].multiply) {
-        return inputs->type == GGML_TYPE_F32 || row_bytes <= INPUTS_BYTES;
+        size_t panel_bytes = ggml_row_size(weights->type, weights->ne[0]) * kernels->lanes;
+        return STAGED_PANELS * panel_bytes <= THREAD_STAGING_BYTES;
     }
-    return row_bytes * TILE_PANELS * kernels->lanes <= THREAD_STAGING_BYTES;
+    if (kernels->floats[weights->type].multiply)
+        return inputs->type == GGML_TYPE_F32 || float_bytes <= INPUTS_BYTES;
+    return STAGED_FLOAT_ROWS * float_bytes <= THREAD_STAGING_BYTES;
 }
 
 struct product *product_begin(const struct workspace *workspace, const struct step *step) {
@@ -70,8 +71,7 @@ struct product *product_begin(const struct workspace *workspace, const struct st
     // A power of two divides the usual batch sizes evenly.
     product->input_capacity = BATCH_MAX_COLUMNS;
     while (product->input_capacity * product->input_bytes > INPUTS_BYTES) product->input_capacity /= 2;
-    product->tile_rows = (int64_t)TILE_PANELS * workspace->kernels->lanes;
-    product->tile_count = (weights->ne[1] + product->tile_rows - 1) / product->tile_rows;
+    product->part_count = (weights->ne[1] - 1) / (PART_PANELS * workspace->kernels->lanes) + 1;
     product->input_count = product->column_count = product->group_count = 0;
     return product;
 }
@@ -117,66 +117,64 @@ static void prepare_inputs(void *context, int64_t first, int64_t end, int thread
     }
 }
 
-// For rows that no kernel reads as they are: a tile at a time goes through the staging, as panels if the type
-// has integer kernels and as floats if not.
-static void multiply_staged(const struct product *product, struct product_job job, uint8_t *staging) {
+// For the rows from `first_row` on, which no kernel reads as they are. They go through the staging, as panels
+// if the type has integer kernels and as floats if not.
+static void multiply_staged(const struct product *product, const struct product_job *job, int64_t first_row,
+                            uint8_t *staging) {
     const struct kernels *kernels = product->workspace->kernels;
     enum ggml_type type = product->weights->type;
-    struct product_job tile = job;
-    tile.weights = staging;
-    tile.row_stride = product->quant ? ggml_row_size(type, job.depth) : job.depth * sizeof(float);
-    for (int64_t first = 0; first < job.row_count; first += product->tile_rows) {
-        tile.first_row = job.first_row + first;
-        tile.row_count = MIN(product->tile_rows, job.row_count - first);
-        for (int64_t row = 0; row < tile.row_count; row += product->quant ? kernels->lanes : 1) {
-            const uint8_t *from = job.weights + (first + row) * job.row_stride;
-            void *to = staging + row * tile.row_stride;
+    int64_t set_rows = product->quant ? STAGED_PANELS * kernels->lanes : STAGED_FLOAT_ROWS;
+    struct parts sets = parts_of(job->parts, (job->row_count - first_row + set_rows - 1) / set_rows);
+    struct product_job staged = *job;
+    staged.weights = staging;
+    staged.row_stride = product->quant ? ggml_row_size(type, job->depth) : job->depth * sizeof(float);
+    staged.parts = ALL_PARTS;
+    for (int64_t set = sets.first; set < sets.end; set++) {
+        staged.first_row = first_row + set * set_rows;
+        staged.row_count = MIN(set_rows, job->row_count - staged.first_row);
+        for (int64_t row = 0; row < staged.row_count; row += product->quant ? kernels->lanes : 1) {
+            const uint8_t *from = job->weights + (staged.first_row + row) * job->row_stride;
+            void *to = staging + row * staged.row_stride;
             if (product->quant) {
-                int count = (int)MIN(kernels->lanes, tile.row_count - row);
-                product->quant->interleave(from, job.row_stride, count, tile.row_stride, to);
+                int count = (int)MIN(kernels->lanes, staged.row_count - row);
+                product->quant->interleave(from, job->row_stride, count, staged.row_stride, to);
             } else {
-                type_to_float(kernels, type)(from, to, job.depth);
+                type_to_float(kernels, type)(from, to, job->depth);
             }
         }
-        (product->quant ? product->quant->multiply : kernels->floats[GGML_TYPE_F32].multiply)(&tile);
+        (product->quant ? product->quant->multiply : kernels->floats[GGML_TYPE_F32].multiply)(&staged);
     }
 }
 
-static void multiply_rows(const struct product *product, const struct group *group, int64_t first,
-                          int64_t end, struct thread_scratch *scratch) {
+static void multiply_group(const struct product *product, const struct group *group, struct parts parts,
+                           struct thread_scratch *scratch) {
     const struct kernels *kernels = product->workspace->kernels;
     const struct ggml_tensor *weights = product->weights;
-    void (*multiply)(const struct product_job *) = kernels->floats[weights->type].multiply;
-    int64_t direct_count = multiply ? end - first : 0;
-    if (product->quant) {
-        multiply = product->quant->multiply;
-        direct_count = product->is_laid ? (end - first) / kernels->lanes * kernels->lanes : 0;
-    }
-    struct product_job job = {.weights = group->matrix + first * weights->nb[1],
+    struct product_job job = {.weights = group->matrix,
                               .row_stride = weights->nb[1],
-                              .row_count = direct_count,
+                              .row_count = weights->ne[1],
                               .depth = weights->ne[0],
                               .column_count = group->column_count,
                               .inputs = product->inputs + group->first_column,
                               .outputs = product->outputs + group->first_column,
-                              .first_row = first,
+                              .parts = parts,
                               .scratch = scratch->product};
-    if (direct_count > 0) multiply(&job);
-    if (first + direct_count == end) return;
-    job.weights += direct_count * job.row_stride;
-    job.first_row += direct_count;
-    job.row_count = end - job.first_row;
-    multiply_staged(product, job, scratch->staging);
+    if (!product->quant && kernels->floats[weights->type].multiply) {
+        kernels->floats[weights->type].multiply(&job);
+        return;
+    }
+    struct product_job laid = job;
+    laid.row_count = product->quant && product->is_laid ? job.row_count - job.row_count % kernels->lanes : 0;
+    if (laid.row_count > 0) product->quant->multiply(&laid);
+    if (laid.row_count < job.row_count) multiply_staged(product, &job, laid.row_count, scratch->staging);
 }
 
-static void multiply_tiles(void *context, int64_t first, int64_t end, int thread) {
+static void multiply_parts(void *context, int64_t first, int64_t end, int thread) {
     const struct product *product = context;
-    while (first < end) {
-        int64_t tile = first % product->tile_count, count = MIN(end - first, product->tile_count - tile);
-        int64_t end_row = MIN((tile + count) * product->tile_rows, product->weights->ne[1]);
-        multiply_rows(product, &product->groups[first / product->tile_count], tile * product->tile_rows,
-                      end_row, &product->workspace->threads[thread]);
-        first += count;
+    int64_t count = product->part_count;
+    for (int64_t group = first / count; group * count < end; group++) {
+        struct parts parts = {MAX(first - group * count, 0), MIN(end - group * count, count), count};
+        multiply_group(product, &product->groups[group], parts, &product->workspace->threads[thread]);
     }
 }
 
@@ -188,9 +186,9 @@ void product_flush(struct product *product) {
         pool_run(pool, product->input_count, GRAIN_INPUT_VALUES / depth + 1, prepare_inputs, product);
     }
     int64_t columns = product->column_count / product->group_count;
-    size_t tile_bytes = product->tile_rows * ggml_row_size(product->weights->type, depth);
-    int64_t grain = (int64_t)(GRAIN_WEIGHT_BYTES / (tile_bytes * (columns + 1) / 2)) + 1;
-    if (columns == 1) grain = GGML_PAD(grain, 2);
-    pool_run(pool, product->group_count * product->tile_count, grain, multiply_tiles, product);
+    size_t part_bytes = (size_t)PART_PANELS * product->workspace->kernels->lanes *
+                        ggml_row_size(product->weights->type, depth);
+    int64_t grain = (int64_t)(GRAIN_WEIGHT_BYTES / (part_bytes * (columns + 1) / 2)) + 1;
+    pool_run(pool, product->group_count * product->part_count, grain, multiply_parts, product);
     product->input_count = product->column_count = product->group_count = 0;
 }
