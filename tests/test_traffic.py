@@ -24,18 +24,20 @@ def test_a_repeated_step_sends_under_1_kb_of_commands_and_waits_once(lab, small,
 
 
 @pytest.mark.parametrize(("split", "flash_attention"), [("layer", True), ("layer", False), ("tensor", True)])
-def test_a_long_context_costs_no_more_bytes_a_token(lab, dense, split, flash_attention):
+def test_a_long_context_costs_no_more_bytes_a_token(lab, small, split, flash_attention):
+    draft = small("draft")
+
     def bytes_a_token(filled):
         """From the client, and from each worker."""
-        workers = lab.workers(2, env=DEBUG)
+        workers = lab.workers(3, env=DEBUG)
         client = Stepper(lab, workers)
-        client.begin(dense, split=split, cells=2048, filled=filled, flash_attention=flash_attention)
+        client.begin(draft, split=split, cells=2048, filled=filled, flash_attention=flash_attention)
         said = client.generate(2)
         senders = [client.process, *workers]
         before = [Traffic(sender.log()).size() for sender in senders]
-        assert said + client.generate(32) == dense.recital[:34]
+        assert said + client.generate(30) == draft.recital
         return [
-            (Traffic(sender.log()).size() - size) / 32 for sender, size in zip(senders, before, strict=True)
+            (Traffic(sender.log()).size() - size) / 30 for sender, size in zip(senders, before, strict=True)
         ]
 
     assert bytes_a_token(filled=1800) == pytest.approx(bytes_a_token(filled=0), abs=64)
