@@ -179,6 +179,15 @@ void engine_expose(struct engine *engine, const void *data, size_t size_bytes) {
     layouts_expose(&engine->layouts, data, size_bytes);
 }
 
+void engine_read(struct engine *engine, const void *data, size_t size_bytes, void *copy) {
+    layouts_read(&engine->layouts, data, size_bytes, copy);
+}
+
+void engine_expect_weights(struct engine *engine, const struct ggml_tensor *weights) {
+    layouts_propose(&engine->layouts, weights);
+    layouts_commit(&engine->layouts);
+}
+
 void engine_forget(struct engine *engine, const void *data, size_t size_bytes) {
     layouts_forget(&engine->layouts, data, size_bytes);
 }

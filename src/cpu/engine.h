@@ -47,5 +47,11 @@ int engine_plan_fallback_count(const struct engine_plan *plan);
 // Cheap when none does.
 void engine_expose(struct engine *engine, const void *data, size_t size_bytes);
 
+// Copies bytes out in the standard layout, and leaves the layouts as they are.
+void engine_read(struct engine *engine, const void *data, size_t size_bytes, void *copy);
+
+// Lays a tensor out now, as the first graph to multiply by it would. A wrong guess costs only time.
+void engine_expect_weights(struct engine *engine, const struct ggml_tensor *weights);
+
 // Call before releasing a whole buffer, after freeing the plans that use it.
 void engine_forget(struct engine *engine, const void *data, size_t size_bytes);

@@ -126,6 +126,28 @@ void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes
     }
 }
 
+void layouts_read(const struct layouts *layouts, const uint8_t *data, size_t size_bytes, uint8_t *copy) {
+    const struct kernels *kernels = layouts->workspace->kernels;
+    uint8_t *rows = layouts->workspace->threads[0].staging;
+    memcpy(copy, data, size_bytes);
+    for (size_t i = first_after(layouts, data); starts_before_end(layouts, i, data, size_bytes); i++) {
+        const struct region *region = &layouts->regions[i];
+        if (region->state != REGION_LAID) continue;
+        size_t panel_bytes = kernels->lanes * region->row_bytes;
+        size_t matrix_bytes = region->matrix_rows * region->row_bytes;
+        const uint8_t *end = MIN(data + size_bytes, region->data + region->size_bytes);
+        for (const uint8_t *at = MAX(data, region->data), *stop; at < end; at = stop) {
+            size_t in_matrix = (size_t)(at - region->data) % matrix_bytes;
+            size_t in_panel = in_matrix % panel_bytes;
+            size_t left_bytes = matrix_bytes - (in_matrix - in_panel);
+            stop = at + MIN(MIN(panel_bytes, left_bytes) - in_panel, (size_t)(end - at));
+            if (left_bytes < panel_bytes) continue; // the rows after a matrix's last panel
+            kernels->quant[region->type].extract(at - in_panel, region->row_bytes, 0, kernels->lanes, rows);
+            memcpy(copy + (at - data), rows + in_panel, (size_t)(stop - at));
+        }
+    }
+}
+
 void layouts_forget(struct layouts *layouts, const void *data, size_t size_bytes) {
     size_t first = first_after(layouts, data), end = first;
     while (size_bytes && starts_before_end(layouts, end, data, size_bytes)) end++;

@@ -25,5 +25,8 @@ bool layouts_holds(const struct layouts *layouts, const struct ggml_tensor *weig
 // Weights that overlap these bytes return to the standard layout, or lose their proposal, for good.
 void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes);
 
+// Copies bytes out in the standard layout.
+void layouts_read(const struct layouts *layouts, const uint8_t *data, size_t size_bytes, uint8_t *copy);
+
 // Drops all knowledge of these bytes, without restoring them.
 void layouts_forget(struct layouts *layouts, const void *data, size_t size_bytes);
