@@ -24,6 +24,7 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_path(GGML_INCLUDE_DIR ggml-backend.h REQUIRED)
 find_library(GGML_LIBRARY ggml REQUIRED)
 find_library(GGML_BASE_LIBRARY ggml-base REQUIRED)

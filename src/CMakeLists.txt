@@ -9,13 +9,15 @@ caravan_folder(base ggml_api Threads::Threads m)
 add_subdirectory(cpu)
 caravan_folder(wire caravan_base)
 caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto)
-caravan_folder(worker caravan_link caravan_cpu)
+caravan_folder(store caravan_wire OpenSSL::Crypto)
+target_include_directories(caravan_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+caravan_folder(worker caravan_link caravan_store caravan_cpu)
 # The loops over activations are written for the compiler to vectorise.
 set_source_files_properties(wire/narrowing.c worker/collectives.c PROPERTIES COMPILE_OPTIONS -O3)
 
 file(GLOB client_sources CONFIGURE_DEPENDS client/*.c)
 add_library(ggml-caravan MODULE ${client_sources})
-target_link_libraries(ggml-caravan PRIVATE caravan_link)
+target_link_libraries(ggml-caravan PRIVATE caravan_link caravan_store)
 # Its threads outlive any attempt to unload it.
 target_link_options(ggml-caravan PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
 

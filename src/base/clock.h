@@ -9,10 +9,21 @@
 #define SECOND_NS ((int64_t)1000000000)
 #define NEVER_NS INT64_MAX
 
+static inline int64_t timespec_ns(struct timespec time) {
+    return time.tv_sec * SECOND_NS + time.tv_nsec;
+}
+
 static inline int64_t clock_now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * SECOND_NS + now.tv_nsec;
+    return timespec_ns(now);
+}
+
+// The calendar's clock, for comparing with the times of files.
+static inline int64_t clock_wall_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return timespec_ns(now);
 }
 
 // The timeout to give poll(), rounded up.

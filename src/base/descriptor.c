@@ -78,3 +78,23 @@ bool descriptor_receive(int socket, void *bytes, size_t size, int *passed) {
     }
     return whole;
 }
+
+static bool move_all(int file, char *bytes, size_t size, uint64_t offset, bool writing) {
+    for (size_t done = 0; done < size;) {
+        off_t at = (off_t)(offset + done);
+        ssize_t count = writing ? pwrite(file, bytes + done, size - done, at)
+                                : pread(file, bytes + done, size - done, at);
+        if (count == 0) errno = EIO;
+        if (count <= 0 && errno != EINTR) return false;
+        if (count > 0) done += (size_t)count;
+    }
+    return true;
+}
+
+bool descriptor_read_at(int file, void *bytes, size_t size, uint64_t offset) {
+    return move_all(file, bytes, size, offset, false);
+}
+
+bool descriptor_write_at(int file, const void *bytes, size_t size, uint64_t offset) {
+    return move_all(file, (char *)bytes, size, offset, true);
+}

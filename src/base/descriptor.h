@@ -23,3 +23,7 @@ bool descriptor_send(int socket, const void *bytes, size_t size, int passed);
 
 // Receives one such piece; false if the other end has gone. `passed` may be NULL, and gets -1 if none came.
 bool descriptor_receive(int socket, void *bytes, size_t size, int *passed);
+
+// All of the bytes or false, with errno set; the end of the file counts as EIO.
+bool descriptor_read_at(int file, void *bytes, size_t size, uint64_t offset);
+bool descriptor_write_at(int file, const void *bytes, size_t size, uint64_t offset);

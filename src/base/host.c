@@ -5,6 +5,8 @@
 
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 static void apply_group_limit(const char *folder, void *context) {
     static const struct {
@@ -53,4 +55,8 @@ const char *host_own_program(void) {
 
 void host_name_process(const char *name) {
     prctl(PR_SET_NAME, name);
+}
+
+void host_lower_thread_priority(void) {
+    setpriority(PRIO_PROCESS, (id_t)gettid(), 19);
 }

@@ -19,3 +19,6 @@ const char *host_own_program(void);
 
 // The name that tools such as top show.
 void host_name_process(const char *name);
+
+// The calling thread then runs only on what the others leave.
+void host_lower_thread_priority(void);

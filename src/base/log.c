@@ -1,6 +1,7 @@
 #include "base/log.h"
 
-#include <ctype.h>
+#include "base/parse.h"
+
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -13,10 +14,7 @@ void log_line(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    for (char *at = line; *at; at++) {
-        if (iscntrl((unsigned char)*at)) *at = '?';
-    }
-    fprintf(stderr, "caravan: %s\n", line);
+    fprintf(stderr, "caravan: %s\n", text_printable(line));
 }
 
 bool log_debug_enabled(void) {

@@ -26,6 +26,13 @@ char *text_trim(char *text) {
     return text;
 }
 
+char *text_printable(char *text) {
+    for (char *at = text; *at; at++) {
+        if (iscntrl((unsigned char)*at)) *at = '?';
+    }
+    return text;
+}
+
 char *list_next(char **list) {
     for (char *item = strsep(list, ","); item; item = strsep(list, ",")) {
         item = text_trim(item);

@@ -14,6 +14,9 @@ MUST_CHECK status parse_number(const char *what, const char *text, uint64_t low,
 // Cuts white space from both ends, in place.
 char *text_trim(char *text);
 
+// Replaces control characters with '?', in place.
+char *text_printable(char *text);
+
 // The next item of a comma-separated list, trimmed and cut out in place; empty items are passed over.
 // NULL at the end.
 char *list_next(char **list);

@@ -1,5 +1,7 @@
 #include "cli/command.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,4 +21,11 @@ status command_next_option(const struct command *command, int count, char **argu
     if (*option == ':') return FAIL(error, STATUS_INVALID, "%s needs a value", typed);
     if (*option != '?') return STATUS_OK;
     return FAIL(error, STATUS_INVALID, "unknown option '%s'; see `caravan %s --help`", typed, command->name);
+}
+
+status command_check_folder(const char *option, const char *path, struct error *error) {
+    DIR *folder = opendir(path);
+    if (!folder) return FAIL(error, STATUS_INVALID, "%s '%s': %s", option, path, strerror(errno));
+    closedir(folder);
+    return STATUS_OK;
 }

@@ -13,6 +13,7 @@ struct command {
     status (*run)(int count, char **arguments, struct error *error);
 };
 
+extern const struct command cache_command;
 extern const struct command key_command;
 extern const struct command run_command;
 extern const struct command worker_command;
@@ -22,3 +23,6 @@ extern const struct command worker_command;
 MUST_CHECK status command_next_option(const struct command *command, int count, char **arguments,
                                       const char *short_options, const struct option *long_options,
                                       int *option, struct error *error);
+
+// That `path`, the value of `option`, is a folder that exists.
+MUST_CHECK status command_check_folder(const char *option, const char *path, struct error *error);

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&worker_command, &run_command, &key_command};
+static const struct command *const commands[] = {&worker_command, &run_command, &key_command, &cache_command};
 
 static void print_usage(FILE *stream) {
     fputs("usage: caravan COMMAND [OPTION..]\n\nRuns one language model across several machines.\n\n",

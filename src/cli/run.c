@@ -61,8 +61,9 @@ static status start_local_workers(struct launch *launch, struct error *error) {
     TRY(key_load(&key, error));
     char threads[16];
     snprintf(threads, sizeof threads, "%d", MAX(engine_default_thread_count() / (int)launch->local_count, 1));
-    const char *arguments[] = {
-        "caravan", "worker", "-p", "0", "-d", "CPU", "-t", threads, "--internal-lifeline", NULL};
+    const char *arguments[] = {"caravan", "worker", "-p",    "0",          "-d",
+                               "CPU",     "-t",     threads, "--no-cache", "--internal-lifeline",
+                               NULL};
     struct child children[MAX_DEVICES];
     for (size_t i = 0; i < launch->local_count; i++) TRY(spawn_self(arguments, true, &children[i], error));
     for (size_t i = 0; i < launch->local_count; i++) {

@@ -11,7 +11,14 @@
 
 #define MAX_THREADS 512
 
-enum { OPTION_CPU_ENGINE = 256, OPTION_LIFELINE };
+enum {
+    OPTION_CPU_ENGINE = 256,
+    OPTION_NO_CACHE,
+    OPTION_CACHE_DIR,
+    OPTION_CACHE_SIZE,
+    OPTION_MODELS,
+    OPTION_LIFELINE
+};
 
 static status set_host(struct address *address, const char *text, struct error *error) {
     size_t length = strlen(text);
@@ -50,6 +57,19 @@ static status apply(struct worker_options *options, int option, const char *valu
         options->use_engine = strcmp(value, "caravan") == 0;
         if (options->use_engine || strcmp(value, "ggml") == 0) break;
         return FAIL(error, STATUS_INVALID, "--cpu-engine must be caravan or ggml, not '%s'", value);
+    case OPTION_NO_CACHE:
+        options->storage.has_store = false;
+        break;
+    case OPTION_CACHE_DIR:
+        if (!*value) return FAIL(error, STATUS_INVALID, "--cache-dir needs a folder");
+        return shelf_locate(value, &options->storage.store.shelf, error);
+    case OPTION_CACHE_SIZE:
+        TRY(parse_number("--cache-size (in MiB)", value, 1, UINT32_MAX, &number, error));
+        options->storage.store.cap_bytes = number * MIB;
+        break;
+    case OPTION_MODELS:
+        snprintf(options->storage.models, sizeof options->storage.models, "%s", value);
+        return command_check_folder("--models", value, error);
     case OPTION_LIFELINE:
         host_name_process("caravan");
         options->lifeline = FIRST_PASSED_SOCKET;
@@ -70,6 +90,10 @@ static status run(int count, char **arguments, struct error *error) {
         {"threads", required_argument, NULL, 't'},
         {"mem", required_argument, NULL, 'm'},
         {"cache", no_argument, NULL, 'c'},
+        {"no-cache", no_argument, NULL, OPTION_NO_CACHE},
+        {"cache-dir", required_argument, NULL, OPTION_CACHE_DIR},
+        {"cache-size", required_argument, NULL, OPTION_CACHE_SIZE},
+        {"models", required_argument, NULL, OPTION_MODELS},
         {"cpu-engine", required_argument, NULL, OPTION_CPU_ENGINE},
         {"internal-lifeline", no_argument, NULL, OPTION_LIFELINE},
         {0},
@@ -79,6 +103,7 @@ static status run(int count, char **arguments, struct error *error) {
                                      .thread_count = engine_default_thread_count(),
                                      .memory_limit_bytes = NO_MEMORY_LIMIT,
                                      .use_engine = true,
+                                     .storage = {.has_store = true, .store.cap_bytes = DEFAULT_CAP},
                                      .lifeline = -1};
     for (;;) {
         int option = 0;
@@ -90,6 +115,8 @@ static status run(int count, char **arguments, struct error *error) {
     if (optind < count) {
         return FAIL(error, STATUS_INVALID, "unexpected '%s'; see `caravan worker --help`", arguments[optind]);
     }
+    struct shelf *shelf = &options.storage.store.shelf;
+    if (options.storage.has_store && !*shelf->path) TRY(shelf_locate(NULL, shelf, error));
     return supervisor_run(&options, error);
 }
 
@@ -103,7 +130,11 @@ const struct command worker_command = {
             "  -d, --device DEV,..   devices to offer (the GPUs, or the CPU if there are none)\n"
             "  -t, --threads N       threads for each CPU device (one per core)\n"
             "  -m, --mem MIB         most memory for each device, over all clients\n"
-            "  -c, --cache           accepted for rpc-server's sake; changes nothing\n"
+            "  -c, --cache           keep the weights that clients send; this is the default\n"
+            "  --no-cache            do not keep them\n"
+            "  --cache-dir DIR       where to keep them (~/.cache/caravan)\n"
+            "  --cache-size MIB      most to keep (half of the disk's free space, up to 256 GiB)\n"
+            "  --models DIR          read weights from the GGUF files in DIR and below\n"
             "  --cpu-engine ENGINE   caravan (default) or ggml\n",
     .run = run,
 };

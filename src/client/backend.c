@@ -11,10 +11,20 @@
 static ggml_guid guid = {'c',  'a',  'r',  'a',  'v',  'a',  'n',  0x9d,
                          0x41, 0xe6, 0x0b, 0x72, 0xc8, 0x35, 0xfa, 0x17};
 
-// The context of a backend or an event: the last read that it covers.
+// The context of a backend or an event: the reads that it covers. Their bytes reach the caller's memory only
+// when it synchronises, because llama.cpp frees the destination of a read that it never waited for.
 struct marker {
-    _Atomic uint64_t ticket;
+    _Atomic uint64_t claimant;
+    _Atomic uint64_t ticket; // of the last; 0 once they have all been delivered
 };
+
+static void marker_await(struct remote_device *device, struct marker *marker) {
+    uint64_t ticket = marker->ticket;
+    if (!ticket) return;
+    stream_claim(device, marker->claimant, ticket, true);
+    transfer_await(device, ticket);
+    atomic_compare_exchange_strong(&marker->ticket, &ticket, 0);
+}
 
 struct remote_device *backend_device(ggml_backend_t backend) {
     return backend->guid == &guid ? backend->device->context : NULL;
@@ -25,12 +35,11 @@ static const char *backend_name(ggml_backend_t backend) {
 }
 
 static void backend_synchronize(ggml_backend_t backend) {
-    transfer_await(backend_device(backend), ((struct marker *)backend->context)->ticket);
+    marker_await(backend_device(backend), backend->context);
 }
 
 static void backend_release(ggml_backend_t backend) {
-    // A read still on its way would land in memory that the caller is about to free.
-    stream_await(backend_device(backend), ((struct marker *)backend->context)->ticket);
+    stream_claim(backend_device(backend), ((struct marker *)backend->context)->claimant, UINT64_MAX, false);
     free(backend->context);
     free(backend);
 }
@@ -52,9 +61,10 @@ static void backend_read_rows(ggml_backend_t backend, const struct ggml_tensor *
         ggml_backend_tensor_get_2d(tensor, data, offset, size, rows, tensor_stride, host_stride);
         return;
     }
-    uint64_t ticket =
-        transfer_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride});
-    if (ticket) ((struct marker *)backend->context)->ticket = ticket;
+    struct marker *marker = backend->context;
+    uint64_t ticket = transfer_read(
+        tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, marker->claimant);
+    if (ticket) marker->ticket = ticket;
 }
 
 static void backend_read(ggml_backend_t backend, const struct ggml_tensor *tensor, void *data, size_t offset,
@@ -81,7 +91,10 @@ static enum ggml_status backend_compute(ggml_backend_t backend, struct ggml_cgra
 }
 
 static void backend_event_record(ggml_backend_t backend, ggml_backend_event_t event) {
-    ((struct marker *)event->context)->ticket = ((struct marker *)backend->context)->ticket;
+    const struct marker *from = backend->context;
+    struct marker *to = event->context;
+    to->claimant = from->claimant;
+    to->ticket = from->ticket;
 }
 
 // Work on one device is ordered by its stream, and work on two by the copies between them.
@@ -91,6 +104,9 @@ static void backend_event_wait(ggml_backend_t backend, ggml_backend_event_t even
 
 static ggml_backend_t device_open(ggml_backend_dev_t device, const char *parameters) {
     (void)parameters;
+    static _Atomic uint64_t last_claimant;
+    struct marker *marker = alloc_zeroed(1, sizeof *marker);
+    marker->claimant = ++last_claimant;
     ggml_backend_t backend = alloc_zeroed(1, sizeof *backend);
     *backend = (struct ggml_backend){.guid = &guid,
                                      .methods = {.name = backend_name,
@@ -105,7 +121,7 @@ static ggml_backend_t device_open(ggml_backend_dev_t device, const char *paramet
                                                  .event_record = backend_event_record,
                                                  .event_wait = backend_event_wait},
                                      .device = device,
-                                     .context = alloc_zeroed(1, sizeof(struct marker))};
+                                     .context = marker};
     return backend;
 }
 
@@ -118,14 +134,19 @@ static const char *device_description(ggml_backend_dev_t device) {
 }
 
 static void device_memory(ggml_backend_dev_t device, size_t *free_bytes, size_t *total_bytes) {
-    uint8_t reply[NUMBERS_REPLY_BYTES] = {0};
-    cluster_lock();
-    uint64_t ticket =
-        stream_request_numbers(device->context, (struct message){.type = MESSAGE_MEMORY}, reply);
-    cluster_unlock();
-    transfer_await(device->context, ticket);
-    *free_bytes = load_fixed(reply, 8);
-    *total_bytes = load_fixed(reply + 8, 8);
+    struct remote_device *self = device->context;
+    // llama.cpp asks from its handler for Ctrl-C, which may have interrupted one of our own calls.
+    if (!cluster_depth) {
+        uint8_t reply[NUMBERS_REPLY_BYTES] = {0};
+        cluster_lock();
+        uint64_t ticket = stream_request_numbers(self, (struct message){.type = MESSAGE_MEMORY}, reply);
+        cluster_unlock();
+        transfer_await(self, ticket);
+        self->free_bytes = load_fixed(reply, 8);
+        self->total_bytes = load_fixed(reply + 8, 8);
+    }
+    *free_bytes = self->free_bytes;
+    *total_bytes = self->total_bytes;
 }
 
 // llama.cpp offloads layers only to GPUs.
@@ -168,7 +189,7 @@ static void device_event_free(ggml_backend_dev_t device, ggml_backend_event_t ev
 }
 
 static void device_event_synchronize(ggml_backend_dev_t device, ggml_backend_event_t event) {
-    transfer_await(device->context, ((struct marker *)event->context)->ticket);
+    marker_await(device->context, event->context);
 }
 
 const struct device_methods remote_device_methods = {.name = device_name,

@@ -18,9 +18,9 @@ struct remote_buffer {
 // 0 if none is left.
 static uint64_t take_handle(struct remote_device *device) {
     for (uint64_t handle = 1; handle < MAX_BUFFERS; handle++) {
-        uint64_t bit = (uint64_t)1 << handle % 64;
-        if (device->used_handles[handle / 64] & bit) continue;
-        device->used_handles[handle / 64] |= bit;
+        if (handle_set_has(&device->used_handles, handle)) continue;
+        handle_set_put(&device->used_handles, handle, true);
+        handle_set_put(&device->graphed_handles, handle, false);
         device->remote->buffer_count++;
         return handle;
     }
@@ -28,13 +28,14 @@ static uint64_t take_handle(struct remote_device *device) {
 }
 
 static void return_handle(struct remote_device *device, uint64_t handle) {
-    device->used_handles[handle / 64] &= ~((uint64_t)1 << handle % 64);
+    handle_set_put(&device->used_handles, handle, false);
     if (--device->remote->buffer_count == 0) sessions_note_idle();
 }
 
 static void buffer_release(ggml_backend_buffer_t buffer) {
     struct remote_buffer *self = buffer->context;
     cluster_lock();
+    uploads_cancel(self->device, self->handle);
     graph_cache_drop_users(&self->device->graphs, self->handle);
     stream_send(self->device, (struct message){.type = MESSAGE_RELEASE, .release = {self->handle}});
     return_handle(self->device, self->handle);
@@ -114,7 +115,7 @@ static void buffer_read_rows(ggml_backend_buffer_t buffer, const struct ggml_ten
                              GGML_ABI_ROWS) {
     transfer_await(
         ((struct remote_buffer *)buffer->context)->device,
-        transfer_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}));
+        transfer_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, 0));
 }
 
 static void buffer_read(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,

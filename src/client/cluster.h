@@ -8,14 +8,28 @@
 #include "base/ggml_abi.h"
 #include "client/answers.h"
 #include "client/graph_cache.h"
-#include "client/shadows.h"
+#include "client/uploads.h"
 #include "link/address.h"
 #include "link/handshake.h"
 #include "link/hub.h"
 #include "wire/narrowing.h"
+#include "wire/shadows.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+
+struct handle_set {
+    uint64_t words[MAX_BUFFERS / 64];
+};
+
+static inline bool handle_set_has(const struct handle_set *set, uint64_t handle) {
+    return set->words[handle / 64] >> handle % 64 & 1;
+}
+
+static inline void handle_set_put(struct handle_set *set, uint64_t handle, bool member) {
+    if (handle_set_has(set, handle) != member) set->words[handle / 64] ^= (uint64_t)1 << handle % 64;
+}
 
 // The outcome of one worker's attempt to reach another.
 struct dial_report {
@@ -32,6 +46,7 @@ struct remote {
     unsigned first_rank;
 
     bool has_session;
+    bool is_local; // linked by shared memory
     struct ticket ticket;
     size_t buffer_count;
     int64_t last_used_ns;
@@ -56,16 +71,21 @@ struct remote_device {
     char long_name[HOST_BYTES + 224];
     char buffer_type_name[HOST_BYTES + 24];
 
-    uint64_t used_handles[MAX_BUFFERS / 64];
+    struct handle_set used_handles;
+    struct handle_set graphed_handles; // those that a graph has used
     struct flattener flattener;
     struct graph_cache graphs;
     struct answers answers;
     struct shadows shadows;
     struct writer scratch;
+    struct uploads uploads;
+    _Atomic uint64_t free_bytes; // as last reported
+    _Atomic uint64_t total_bytes;
 
     // Under the hub's lock:
     size_t uncredited_bytes;
     struct pending_reply *first_reply;
+    struct pending_reply *next_reply; // the first that has not all arrived
     struct pending_reply *last_reply;
     _Atomic uint64_t requested; // counts of replies, which may be read without the lock
     _Atomic uint64_t received;
@@ -86,12 +106,18 @@ struct cluster {
 
 extern struct cluster cluster;
 
+// Above 0 while this thread holds one of our locks or drives the links. A call that finds it so on entry
+// comes from a signal handler.
+extern _Thread_local volatile sig_atomic_t cluster_depth;
+
 static inline void cluster_lock(void) {
+    cluster_depth++;
     pthread_mutex_lock(&cluster.order);
 }
 
 static inline void cluster_unlock(void) {
     pthread_mutex_unlock(&cluster.order);
+    cluster_depth--;
 }
 
 // A buffer's base is not memory: it spells out the device and the handle, so any tensor's address, even that

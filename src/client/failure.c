@@ -33,7 +33,8 @@ void failure_expect_assertion(void) {
 void failure_raise_locked(const struct remote *remote, const char *cause) {
     if (cluster.failed) return;
     struct error error;
-    error_format(&error, "worker %s: %s", remote->name.text, cause);
+    error_format(&error, "%s", cause);
+    if (remote) error_format(&error, "worker %s: %s", remote->name.text, cause);
     log_line("%s", error.text);
     failure_expect_assertion();
     cluster.failed = true;

@@ -7,6 +7,7 @@
 // Notes the terminal's settings, to restore them if the program must end.
 void failure_prepare(void);
 
+// `remote` is NULL if the fault lies on this machine.
 void failure_raise(const struct remote *remote, const char *cause);
 void failure_raise_locked(const struct remote *remote, const char *cause); // with the hub's lock
 

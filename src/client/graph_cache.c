@@ -96,6 +96,8 @@ static struct cached_graph *send_graph(struct remote_device *device, const struc
     cache->slots[slot] = (struct cached_graph){.flat = flat_graph_copy(flat), .hash = hash};
     cache->slots_in_use = MAX(cache->slots_in_use, slot + 1);
     cache->tensor_count += flat->count;
+    for (size_t i = 0; i < flat->count; i++)
+        handle_set_put(&device->graphed_handles, flat->records[i].at.buffer, true);
     return &cache->slots[slot];
 }
 

@@ -26,14 +26,16 @@ static void note_dial(struct remote *remote, const struct message *message) {
     message_text(message, report->text, sizeof report->text);
 }
 
-static status dispatch(struct remote *remote, const struct message *message, struct error *error) {
+// Sets `*packet` to NULL if it is kept.
+static status dispatch(struct remote *remote, struct packet **packet, struct error *error) {
+    const struct message *message = &(*packet)->message;
     if (message->device >= remote->description.device_count) {
         return FAIL(error, STATUS_INVALID, "it named a device that it does not have");
     }
     struct remote_device *device = &cluster.devices[remote->first_rank + message->device];
     switch (message->type) {
     case MESSAGE_REPLY:
-        return stream_accept_reply(device, message, error);
+        return stream_accept_reply(device, packet, error);
     case MESSAGE_CREDIT:
         device->uncredited_bytes -= MIN(device->uncredited_bytes, message->credit.bytes);
         return STATUS_OK;
@@ -59,7 +61,7 @@ static status dispatch(struct remote *remote, const struct message *message, str
 }
 
 static status received(struct channel *channel, struct packet *packet, struct error *error) {
-    status result = dispatch(channel->owner, &packet->message, error);
+    status result = dispatch(channel->owner, &packet, error);
     free(packet);
     return result;
 }

@@ -9,10 +9,12 @@
 #include "client/trace.h"
 #include "link/key.h"
 
+#include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 
 struct cluster cluster = {.order = PTHREAD_MUTEX_INITIALIZER};
+_Thread_local volatile sig_atomic_t cluster_depth;
 
 // llama.cpp puts the devices of a registry with this name first in a split.
 static const char *registry_name(ggml_backend_reg_t registry) {
@@ -109,6 +111,8 @@ static status set_up(struct error *error) {
     TRY(parse_environment_choice("CARAVAN_WIRE_TYPE", wire_type_names, WIRE_TYPE_COUNT, &wire_type, error));
     cluster.wire_type = (enum wire_type)wire_type;
     TRY(transport_from_environment(&cluster.transport, error));
+    // Our threads may be in OpenSSL while the program exits.
+    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     TRY(key_load(&cluster.key, error));
     cluster.remotes = alloc_zeroed(count, sizeof *cluster.remotes);
     cluster.devices = alloc_zeroed(MAX_DEVICES, sizeof *cluster.devices);
@@ -116,7 +120,7 @@ static status set_up(struct error *error) {
     const char *trace_path = getenv("CARAVAN_TRACE");
     if (trace_path && *trace_path) TRY(trace_open(trace_path, error));
     TRY(hub_create(&cluster.hub, error));
-    // Registered after OpenSSL's own clean-up, so it runs before it.
+    // If the program used OpenSSL before us, its clean-up is registered after all, and this runs first.
     atexit(halt_hub);
     sessions_start_reaper();
     return STATUS_OK;

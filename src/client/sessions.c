@@ -111,6 +111,7 @@ static void open_session(struct remote *remote) {
         channel_send(remote->channel,
                      &(struct message){.type = MESSAGE_START, .start = {remote->first_rank, trace_is_on()}});
         remote->has_session = true;
+        remote->is_local = link->is_local;
     }
     hub_unlock(cluster.hub);
     sessions_note_idle();

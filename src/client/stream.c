@@ -10,10 +10,14 @@
 
 #define FLUSH_DELAY_NS MILLISECOND_NS
 
+// It is on its device's list until it has all been delivered.
 struct pending_reply {
     struct pending_reply *next;
-    struct destination destination;
+    struct destination destination; // `bytes` is NULL if it is no longer wanted
+    uint64_t ticket;
     size_t received_bytes;
+    size_t delivered_bytes;
+    struct packet_queue held;
 };
 
 static bool must_hold_back(const struct remote_device *device) {
@@ -27,23 +31,23 @@ static void wait_for_room(const struct remote_device *device) {
     trace_client_span("wait to send", device, start_ns);
 }
 
-static uint64_t enqueue(struct remote_device *device, struct message *command,
-                        const struct destination *destination) {
-    command->device = device->index;
-    sessions_ensure(device->remote);
+uint64_t stream_post(struct remote_device *device, struct message command, struct destination destination) {
+    command.device = device->index;
     hub_lock(cluster.hub);
     if (must_hold_back(device)) wait_for_room(device);
-    uint64_t ticket = destination ? ++device->requested : 0;
+    uint64_t ticket = destination.size ? ++device->requested : 0;
     if (!cluster.failed) {
-        if (destination) {
+        if (ticket) {
             struct pending_reply *reply = alloc_zeroed(1, sizeof *reply);
-            reply->destination = *destination;
+            reply->destination = destination;
+            reply->ticket = ticket;
+            if (!device->next_reply) device->next_reply = reply;
             *(device->first_reply ? &device->last_reply->next : &device->first_reply) = reply;
             device->last_reply = reply;
         }
         struct channel *channel = device->remote->channel;
-        device->uncredited_bytes += message_cost(command);
-        channel_send(channel, command);
+        device->uncredited_bytes += message_cost(&command);
+        channel_send(channel, &command);
         if (channel_backlog(channel) >= CHUNK_BYTES) {
             hub_flush(cluster.hub);
         } else {
@@ -54,48 +58,99 @@ static uint64_t enqueue(struct remote_device *device, struct message *command,
     return ticket;
 }
 
-void stream_send(struct remote_device *device, struct message command) {
-    enqueue(device, &command, NULL);
+// Writes have been checked against the uploads byte by byte.
+static bool may_pass_uploads(enum message_type type) {
+    return type == MESSAGE_ALLOCATE || type == MESSAGE_USAGE || type == MESSAGE_INIT_TENSOR ||
+           type == MESSAGE_MEMORY || type == MESSAGE_FENCE || type == MESSAGE_WRITE ||
+           type == MESSAGE_WRITE_PACKED;
 }
 
 uint64_t stream_request(struct remote_device *device, struct message command,
                         struct destination destination) {
-    return enqueue(device, &command, &destination);
+    if (!may_pass_uploads(command.type)) uploads_settle(device);
+    sessions_ensure(device->remote);
+    return stream_post(device, command, destination);
+}
+
+void stream_send(struct remote_device *device, struct message command) {
+    stream_request(device, command, NO_REPLY);
 }
 
 uint64_t stream_request_numbers(struct remote_device *device, struct message command,
                                 uint8_t reply[NUMBERS_REPLY_BYTES]) {
-    return stream_request(device, command, (struct destination){reply, NUMBERS_REPLY_BYTES, 1, 0});
+    return stream_request(device, command, destination_of(reply, NUMBERS_REPLY_BYTES));
 }
 
 bool stream_await(struct remote_device *device, uint64_t ticket) {
     if (device->received >= ticket) return true;
     LOG_DEBUG("waiting for %s", device->name);
     int64_t start_ns = clock_now_ns();
+    cluster_depth++;
     hub_lock(cluster.hub);
     while (device->received < ticket && !cluster.failed) hub_wait(cluster.hub, 0, NEVER_NS);
     trace_client_span("wait for reply", device, start_ns);
     hub_unlock(cluster.hub);
+    cluster_depth--;
     return device->received >= ticket;
 }
 
-status stream_accept_reply(struct remote_device *device, const struct message *reply, struct error *error) {
-    struct pending_reply *pending = device->first_reply;
-    const struct destination *to = pending ? &pending->destination : NULL;
-    if (!to || reply->payload_size > to->size * to->count - pending->received_bytes) {
-        return FAIL(error, STATUS_INVALID, "it sent a reply that nobody asked for");
+static void deliver_held(struct pending_reply *reply) {
+    const struct destination *to = &reply->destination;
+    while (!to->claimant && reply->held.first) {
+        struct packet *packet = packet_queue_pop(&reply->held);
+        const struct message *message = &packet->message;
+        for (size_t at = 0, size = 0; at < message->payload_size;
+             at += size, reply->delivered_bytes += size) {
+            size_t row = reply->delivered_bytes / to->size;
+            size_t column = reply->delivered_bytes % to->size;
+            size = MIN(to->size - column, message->payload_size - at);
+            if (to->bytes) memcpy(to->bytes + row * to->stride + column, message->payload + at, size);
+        }
+        free(packet);
     }
-    for (size_t at = 0, size = 0; at < reply->payload_size; at += size, pending->received_bytes += size) {
-        size_t row = pending->received_bytes / to->size;
-        size_t column = pending->received_bytes % to->size;
-        size = MIN(to->size - column, reply->payload_size - at);
-        memcpy(to->bytes + row * to->stride + column, reply->payload + at, size);
+}
+
+static void remove_delivered(struct remote_device *device) {
+    for (struct pending_reply **place = &device->first_reply; *place != device->next_reply;) {
+        struct pending_reply *reply = *place;
+        if (reply->held.first) {
+            place = &reply->next;
+            if (!device->next_reply) device->last_reply = reply;
+        } else {
+            *place = reply->next;
+            free(reply);
+        }
     }
-    if (pending->received_bytes == to->size * to->count) {
-        device->first_reply = pending->next;
-        free(pending);
-        device->received++;
+}
+
+void stream_claim(struct remote_device *device, uint64_t claimant, uint64_t ticket, bool wanted) {
+    cluster_depth++;
+    hub_lock(cluster.hub);
+    for (struct pending_reply *reply = device->first_reply; reply && reply->ticket <= ticket;
+         reply = reply->next) {
+        if (reply->destination.claimant != claimant) continue;
+        reply->destination.claimant = 0;
+        if (!wanted) reply->destination.bytes = NULL;
+        deliver_held(reply);
     }
+    remove_delivered(device);
+    hub_unlock(cluster.hub);
+    cluster_depth--;
+}
+
+status stream_accept_reply(struct remote_device *device, struct packet **packet, struct error *error) {
+    struct pending_reply *reply = device->next_reply;
+    size_t left = reply ? reply->destination.size * reply->destination.count - reply->received_bytes : 0;
+    size_t size = (*packet)->message.payload_size;
+    if (!size || size > left) return FAIL(error, STATUS_INVALID, "it sent a reply that nobody asked for");
+    reply->received_bytes += size;
+    packet_queue_push(&reply->held, *packet);
+    *packet = NULL;
+    deliver_held(reply);
+    if (size < left) return STATUS_OK;
+    device->next_reply = reply->next;
+    if (!reply->held.first) remove_delivered(device);
+    device->received++;
     return STATUS_OK;
 }
 

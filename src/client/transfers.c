@@ -4,17 +4,6 @@
 #include "client/routes.h"
 #include "client/stream.h"
 
-// Below this a write is not worth packing; above the other, it would push the per-token inputs out of the
-// shadows.
-#define MIN_PACKED_BYTES 128
-#define MAX_SHADOWED_BYTES (SHADOW_COUNT / 2 * CHUNK_BYTES)
-
-static bool is_worth_packing(const struct ggml_tensor *tensor, size_t size) {
-    bool is_weight = tensor->buffer && tensor->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    return !is_weight && !ggml_is_quantized(tensor->type) && size >= MIN_PACKED_BYTES &&
-           size % PACKING_WORD_BYTES == 0;
-}
-
 static void send_rows(struct remote_device *device, struct location at, const uint8_t *bytes, size_t size,
                       size_t count, size_t stride) {
     stream_send(device, (struct message){.type = MESSAGE_WRITE,
@@ -24,15 +13,9 @@ static void send_rows(struct remote_device *device, struct location at, const ui
 }
 
 static void send_packed(struct remote_device *device, struct location at, const uint8_t *bytes, size_t size,
-                        bool shadowed) {
+                        size_t total_size) {
     struct writer *packed = &device->scratch;
-    packed->size = 0;
-    uint64_t shadow = 0;
-    if (shadowed) {
-        shadow = shadows_pack(&device->shadows, at, bytes, size, packed);
-    } else {
-        pack(bytes, size, NULL, 0, packed);
-    }
+    uint64_t shadow = shadows_pack(&device->shadows, at, bytes, size, total_size, packed);
     stream_send(device, (struct message){.type = MESSAGE_WRITE_PACKED,
                                          .packed = {at, size, shadow},
                                          .payload = packed->data,
@@ -42,14 +25,14 @@ static void send_packed(struct remote_device *device, struct location at, const 
 static void write_span_of(const struct ggml_tensor *tensor, size_t offset, const uint8_t *bytes,
                           size_t size) {
     struct remote_device *device = device_of(tensor);
-    bool packed = is_worth_packing(tensor, size);
+    bool packed = shadows_suit(tensor->type, size);
     for (size_t at = 0; at < size && !cluster.failed; at += CHUNK_BYTES) {
         struct location location = location_of(tensor, offset + at);
         size_t length = MIN(size - at, CHUNK_BYTES);
         // Taken anew for each chunk, so that one thread's long upload does not stall another's tokens.
         cluster_lock();
         if (packed) {
-            send_packed(device, location, bytes + at, length, size <= MAX_SHADOWED_BYTES);
+            send_packed(device, location, bytes + at, length, size);
         } else {
             send_rows(device, location, bytes + at, length, 1, 0);
         }
@@ -65,8 +48,14 @@ static struct rows merged(struct rows rows) {
 
 void transfer_write(const struct ggml_tensor *tensor, const void *data, struct rows rows) {
     rows = merged(rows);
-    if (!rows.size) return;
+    if (!rows.size || !rows.count) return;
     struct remote_device *device = device_of(tensor);
+    struct extent target = {location_of(tensor, rows.offset).offset, rows.size, rows.count,
+                            rows.count > 1 ? rows.tensor_stride : 0};
+    cluster_lock();
+    bool taken = uploads_take(device, tensor, data, target, rows.host_stride);
+    cluster_unlock();
+    if (taken) return;
     size_t per_message = rows.tensor_stride < rows.size ? 1 : MAX(CHUNK_BYTES / rows.size, 1);
     for (size_t row = 0; row < rows.count; row += per_message) {
         const uint8_t *first = (const uint8_t *)data + row * rows.host_stride;
@@ -86,7 +75,7 @@ void transfer_write(const struct ggml_tensor *tensor, const void *data, struct r
     }
 }
 
-uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows rows) {
+uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows rows, uint64_t claimant) {
     rows = merged(rows);
     if (!rows.size) return 0;
     size_t per_message = rows.tensor_stride < rows.size ? 1 : rows.count;
@@ -97,8 +86,9 @@ uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows
         struct message read = {.type = MESSAGE_READ,
                                .rows = {at, rows.size, per_message, rows.tensor_stride}};
         uint8_t *first = (uint8_t *)data + row * rows.host_stride;
-        ticket = stream_request(device_of(tensor), read,
-                                (struct destination){first, rows.size, per_message, rows.host_stride});
+        ticket =
+            stream_request(device_of(tensor), read,
+                           (struct destination){first, rows.size, per_message, rows.host_stride, claimant});
     }
     cluster_unlock();
     return ticket;
@@ -125,13 +115,15 @@ bool transfer_copy(const struct ggml_tensor *from, const struct ggml_tensor *to)
                              from->op != GGML_OP_NONE;
         enum wire_type wire_type =
             is_activation && source->remote != target->remote ? cluster.wire_type : WIRE_EXACT;
+        // A mask that was cast on the first device goes on to all the others.
+        bool packed = !is_activation && source->remote != target->remote && shadows_suit(from->type, size);
         routes_ensure(1u << source->rank | 1u << target->rank);
-        stream_send(source,
-                    (struct message){.type = MESSAGE_SEND,
-                                     .transfer = {location_of(from, 0), size, target->rank, wire_type}});
-        stream_send(target,
-                    (struct message){.type = MESSAGE_RECEIVE,
-                                     .transfer = {location_of(to, 0), size, source->rank, wire_type}});
+        stream_send(source, (struct message){
+                                .type = MESSAGE_SEND,
+                                .transfer = {location_of(from, 0), size, target->rank, wire_type, packed}});
+        stream_send(target, (struct message){
+                                .type = MESSAGE_RECEIVE,
+                                .transfer = {location_of(to, 0), size, source->rank, wire_type, packed}});
     }
     cluster_unlock();
     return true;

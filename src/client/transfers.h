@@ -16,8 +16,8 @@ struct rows {
 // The data is copied before this returns.
 void transfer_write(const struct ggml_tensor *tensor, const void *data, struct rows rows);
 
-// Returns the ticket for transfer_await().
-uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows rows);
+// Returns the ticket for transfer_await(). See `struct destination` for `claimant`.
+uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows rows, uint64_t claimant);
 
 // Ends the program if the data can never come: the caller would go on with stale bytes.
 void transfer_await(struct remote_device *device, uint64_t ticket);

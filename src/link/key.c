@@ -1,5 +1,6 @@
 #include "link/key.h"
 
+#include "base/folders.h"
 #include "base/log.h"
 #include "base/parse.h"
 
@@ -72,37 +73,13 @@ status key_read(FILE *stream, const char *source, struct key *key, struct error 
 }
 
 status key_path(char path[PATH_MAX], struct error *error) {
-    static const struct {
-        const char *variable, *suffix;
-    } places[] = {
-        {"CARAVAN_HOME", "key"}, {"XDG_CONFIG_HOME", "caravan/key"}, {"HOME", ".config/caravan/key"}};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const char *folder = getenv(places[i].variable);
-        if (!folder || !*folder) continue;
-        if (snprintf(path, PATH_MAX, "%s/%s", folder, places[i].suffix) < PATH_MAX) return STATUS_OK;
-        return FAIL(error, STATUS_TOO_LARGE, "%s is too long", places[i].variable);
-    }
-    return FAIL(error, STATUS_INVALID, "there is no place for the cluster key; set CARAVAN_HOME or HOME");
+    return folder_path(FOLDER_CONFIG, "key", path, error);
 }
 
-// Writes the whole file under another name first, so that no reader sees part of a key.
 static status publish(const struct key *key, const char *path, bool replace, struct error *error) {
-    char draft[PATH_MAX + 32];
-    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-    for (char *slash = strchr(draft + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(draft, 0700);
-        *slash = '/';
-    }
-    int file = mkostemp(draft, O_CLOEXEC);
-    bool done = file >= 0 && dprintf(file, "%s\n", key_format(key).text) > 0 && fsync(file) == 0 &&
-                (replace ? rename(draft, path) == 0 : link(draft, path) == 0 || errno == EEXIST);
-    if (!done) error_format(error, "cannot write the cluster key %s: %s", path, strerror(errno));
-    if (file >= 0) {
-        close(file);
-        unlink(draft);
-    }
-    return done ? STATUS_OK : STATUS_SYSTEM;
+    struct key_text line = key_format(key);
+    line.text[KEY_TEXT_LENGTH] = '\n';
+    return file_publish(path, line.text, sizeof line.text, replace, error);
 }
 
 static status read_file(const char *path, bool must_be_private, struct key *key, struct error *error) {

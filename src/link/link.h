@@ -21,6 +21,7 @@ struct link_methods {
 struct link {
     const struct link_methods *methods;
     const char *name;
+    bool is_local;    // the other end is this user, on this machine
     bool holds_bytes; // it took bytes that still need write() to be called
 };
 

@@ -109,7 +109,7 @@ static status shm_link_open(int socket, int memory, int side, struct link **link
     if (rings == MAP_FAILED)
         return FAIL(error, STATUS_SYSTEM, "cannot map shared memory: %s", strerror(errno));
     struct shm_link *self = alloc_zeroed(1, sizeof *self);
-    *self = (struct shm_link){.link = {.methods = &methods, .name = "shared memory"},
+    *self = (struct shm_link){.link = {.methods = &methods, .name = "shared memory", .is_local = true},
                               .rings = rings,
                               .incoming = &rings[side],
                               .outgoing = &rings[!side]};

@@ -38,6 +38,10 @@ struct location {
     X(FENCE, none, false)                                                                                    \
     X(WRITE, rows, true)                                                                                     \
     X(WRITE_PACKED, packed, true)                                                                            \
+    X(FILE, file, true)                                                                                      \
+    X(OFFER, none, true)                                                                                     \
+    X(KEEP, none, true)                                                                                      \
+    X(LAY_OUT, query, true)                                                                                  \
     X(READ, rows, false)                                                                                     \
     X(FILL, fill, false)                                                                                     \
     X(COPY, copy, false)                                                                                     \
@@ -64,7 +68,7 @@ struct message {
         struct { uint64_t rank, attempt, transport; } dial;
         struct { uint64_t rank, attempt, linked; } dialed;
         struct { uint64_t first_rank, rank_count, attempt; } route;
-        struct { uint64_t from, to, credit_bytes; } peer;
+        struct { uint64_t from, to, credit_bytes, shadow; } peer;
         struct { uint64_t bytes; } credit;
         struct { uint64_t type, start_ns, duration_ns; } span;
         struct { uint64_t buffer, size; } allocate;
@@ -72,11 +76,12 @@ struct message {
         struct { uint64_t buffer, usage; } usage;
         struct { struct location at; uint64_t size, count, stride; } rows;
         struct { struct location at; uint64_t size, shadow; } packed;
+        struct { uint64_t number, device, inode, size, modified_ns, changed_ns; } file;
         struct { struct location at; uint64_t size, value; } fill;
         struct { struct location from, to; uint64_t size; } copy;
         struct { uint64_t slot, base, tensor_count; } graph;
         struct { uint64_t slot; } kept;
-        struct { struct location at; uint64_t size, rank, wire_type; } transfer;
+        struct { struct location at; uint64_t size, rank, wire_type, packed; } transfer;
         struct { struct location at; uint64_t size, rank_mask, wire_type, contributes; } sum;
     };
     const uint8_t *payload; // borrowed
@@ -87,7 +92,7 @@ struct message {
 // A frame is a 4-byte length and then that many bytes of body.
 #define FRAME_HEADER_BYTES 4
 
-// ALLOCATE, MEMORY and FENCE are answered with two 8-byte numbers.
+// ALLOCATE, MEMORY, FENCE and FILE are answered with two 8-byte numbers.
 #define NUMBERS_REPLY_BYTES 16
 
 // Appends a frame and returns its payload's place, which the caller fills if `payload` is NULL.

@@ -25,9 +25,22 @@ static status check_wire_type(uint64_t wire_type, struct location at, uint64_t s
     return FAIL(error, STATUS_INVALID, "the wire type does not suit the data");
 }
 
+static status transfer_chunk(struct lane lane, const struct message *command, size_t offset, uint8_t *bytes,
+                             size_t size, struct error *error) {
+    bool packed = command->transfer.packed;
+    if (command->type == MESSAGE_RECEIVE)
+        return (packed ? lane_receive_packed : lane_receive)(lane, bytes, size, error);
+    struct location at = {command->transfer.at.buffer, command->transfer.at.offset + offset};
+    return packed ? lane_send_packed(lane, at, bytes, size, command->transfer.size, error)
+                  : lane_send(lane, bytes, size, error);
+}
+
 status collective_transfer(struct device *device, const struct message *command, struct error *error) {
     TRY(check_wire_type(command->transfer.wire_type, command->transfer.at, command->transfer.size, false,
                         error));
+    if (command->transfer.packed && command->transfer.wire_type != WIRE_EXACT) {
+        return FAIL(error, STATUS_INVALID, "packed data cannot be narrowed");
+    }
     struct lane lane = {.own_rank = session.first_rank + (unsigned)device->index,
                         .other_rank = (unsigned)command->transfer.rank,
                         .wire_type = (enum wire_type)command->transfer.wire_type};
@@ -41,9 +54,8 @@ status collective_transfer(struct device *device, const struct message *command,
         struct region segment = region_part(whole, start, MIN(whole.size - start, SEGMENT_BYTES));
         uint8_t *bytes = region_map(segment, sending);
         for (size_t at = 0; at < segment.size; at += CHUNK_BYTES) {
-            size_t size = MIN(segment.size - at, CHUNK_BYTES);
-            TRY(sending ? lane_send(lane, bytes + at, size, error)
-                        : lane_receive(lane, bytes + at, size, error));
+            TRY(transfer_chunk(lane, command, start + at, bytes + at, MIN(segment.size - at, CHUNK_BYTES),
+                               error));
         }
         if (!sending) region_commit(segment);
     }

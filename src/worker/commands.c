@@ -73,18 +73,12 @@ static status read_rows(struct workbench *bench, const struct message *command, 
 }
 
 static status write_packed(struct workbench *bench, const struct message *command, struct error *error) {
-    size_t size = command->packed.size;
-    if (size > CHUNK_BYTES || command->packed.shadow > SHADOW_COUNT) {
-        return FAIL(error, STATUS_INVALID, "a packed write is too large, or names no shadow");
-    }
+    const uint8_t *bytes = NULL;
+    TRY(shadows_unpack(&bench->shadows, command->packed.shadow, command, command->packed.size, &bytes,
+                       error));
     struct region region;
-    TRY(device_region(&bench->device, command->packed.at, size, &region, error));
-    struct writer *shadow = &bench->shadows[command->packed.shadow];
-    size_t shadow_size = command->packed.shadow ? shadow->size : 0;
-    shadow->size = 0;
-    uint8_t *bytes = write_span(shadow, size);
-    TRY(unpack(command->payload, command->payload_size, bytes, size, shadow_size, error));
-    region_write_rows(region, bytes, size, 1, 0);
+    TRY(device_region(&bench->device, command->packed.at, command->packed.size, &region, error));
+    region_write_rows(region, bytes, region.size, 1, 0);
     return STATUS_OK;
 }
 
@@ -128,7 +122,30 @@ status question_answer(const struct device *device, const struct message *questi
     return STATUS_OK;
 }
 
-status command_run(struct workbench *bench, const struct message *command, struct error *error) {
+static status note_file(struct workbench *bench, const struct message *command, struct error *error) {
+    bool wants_offers = false;
+    bool wants_digests = false;
+    TRY(weights_note_file(&bench->weights, command, &wants_offers, &wants_digests, error));
+    return reply_numbers(&bench->device, wants_offers, wants_digests);
+}
+
+static status load_offer(struct workbench *bench, const struct message *command, struct error *error) {
+    bench->scratch.size = 0;
+    TRY(weights_load(&bench->weights, command, &bench->scratch, error));
+    reply(&bench->device, bench->scratch.data, bench->scratch.size);
+    return STATUS_OK;
+}
+
+static status lay_out(struct device *device, const struct message *command, struct error *error) {
+    struct inflated_graph inflated = {0};
+    struct ggml_tensor *tensor = NULL;
+    TRY(inflate_subject(&device->table, command, true, &inflated, &tensor, error));
+    if (device->engine && !ggml_is_empty(tensor)) engine_expect_weights(device->engine, tensor);
+    inflated_graph_free(&inflated);
+    return STATUS_OK;
+}
+
+static status dispatch(struct workbench *bench, const struct message *command, struct error *error) {
     struct device *device = &bench->device;
     struct lease_answer memory;
     struct region region;
@@ -138,6 +155,7 @@ status command_run(struct workbench *bench, const struct message *command, struc
         TRY(device_allocate(device, command->allocate.buffer, command->allocate.size, &memory, error));
         return reply_numbers(device, memory.granted, memory.free_bytes);
     case MESSAGE_RELEASE:
+        keeper_release(&bench->keeper, command->release.buffer);
         graphs_drop_users(&bench->graphs, command->release.buffer);
         return device_release(device, command->release.buffer, error);
     case MESSAGE_USAGE:
@@ -154,9 +172,19 @@ status command_run(struct workbench *bench, const struct message *command, struc
     case MESSAGE_FENCE:
         return reply_numbers(device, (uint64_t)clock_now_ns(), 0);
     case MESSAGE_WRITE:
+        pacing_note_link(&bench->weights.pacing, command->payload_size,
+                         clock_now_ns() - bench->last_command_ns);
         return write_rows(device, command, error);
     case MESSAGE_WRITE_PACKED:
         return write_packed(bench, command, error);
+    case MESSAGE_FILE:
+        return note_file(bench, command, error);
+    case MESSAGE_OFFER:
+        return load_offer(bench, command, error);
+    case MESSAGE_KEEP:
+        return weights_keep(&bench->weights, &bench->keeper, command, error);
+    case MESSAGE_LAY_OUT:
+        return lay_out(device, command, error);
     case MESSAGE_READ:
         return read_rows(bench, command, error);
     case MESSAGE_FILL:
@@ -182,4 +210,12 @@ status command_run(struct workbench *bench, const struct message *command, struc
     default:
         return FAIL(error, STATUS_INVALID, "%s is not a command", message_name(command->type));
     }
+}
+
+status command_run(struct workbench *bench, const struct message *command, struct error *error) {
+    pthread_mutex_lock(&bench->device.lock);
+    status result = dispatch(bench, command, error);
+    pthread_mutex_unlock(&bench->device.lock);
+    bench->last_command_ns = clock_now_ns();
+    return result;
 }

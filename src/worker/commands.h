@@ -1,14 +1,18 @@
 // What each command does to a device. Called without the hub's lock.
 #pragma once
 
-#include "wire/packing.h"
+#include "wire/shadows.h"
 #include "worker/graphs.h"
+#include "worker/weights.h"
 
 // All that one executor's commands work on.
 struct workbench {
     struct device device;
     struct graphs graphs;
-    struct writer shadows[1 + SHADOW_COUNT]; // the first is scratch, for writes that leave no shadow
+    struct weights weights;
+    struct keeper keeper;
+    int64_t last_command_ns; // when it ended
+    struct shadows shadows;
     struct writer scratch;
 };
 

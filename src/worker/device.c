@@ -1,5 +1,6 @@
 #include "worker/device.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "worker/session.h"
 
@@ -20,6 +21,7 @@ ggml_backend_t device_open_cpu_backend(void) {
 status device_open(struct device *device, size_t index, struct error *error) {
     const struct device_description *description = &session.config.devices[index];
     *device = (struct device){.index = index, .description = description};
+    pthread_mutex_init(&device->lock, NULL);
     device->handle = ggml_backend_dev_by_name(description->name);
     if (!device->handle) return FAIL(error, STATUS_SYSTEM, "device %s has gone", description->name);
     device->buffer_type = ggml_backend_dev_buffer_type(device->handle);
@@ -76,10 +78,10 @@ status device_allocate(struct device *device, uint64_t handle, uint64_t size, st
     }
     if (handle >= table->count) {
         table->buffers = alloc_resized(table->buffers, 2 * handle * sizeof(ggml_backend_buffer_t));
-        device->leased_bytes = alloc_resized(device->leased_bytes, 2 * handle * sizeof(uint64_t));
+        device->holdings = alloc_resized(device->holdings, 2 * handle * sizeof *device->holdings);
         while (table->count < 2 * handle) table->buffers[table->count++] = NULL;
     }
-    device->leased_bytes[handle] = size;
+    device->holdings[handle] = (struct holding){size, clock_wall_ns()};
     *answer = session_lease(device->index, (int64_t)size);
     if (answer->granted) table->buffers[handle] = new_buffer(device, size);
     if (table->buffers[handle]) return STATUS_OK;
@@ -93,7 +95,7 @@ status device_allocate(struct device *device, uint64_t handle, uint64_t size, st
 status device_release(struct device *device, uint64_t handle, struct error *error) {
     ggml_backend_buffer_t buffer = NULL;
     TRY(buffer_table_find(&device->table, (struct location){handle, 0}, 0, &buffer, error));
-    size_t size = device->leased_bytes[handle];
+    size_t size = device->holdings[handle].leased_bytes;
     void *base = ggml_backend_buffer_get_base(buffer);
     if (device->engine) engine_forget(device->engine, base, size);
     ggml_backend_buffer_free(buffer);
@@ -167,4 +169,17 @@ uint8_t *region_map(struct region region, bool load) {
 void region_commit(struct region region) {
     if (!region.device->description->is_cpu)
         region_write_rows(region, region.device->staging.data, region.size, 1, 0);
+}
+
+void device_peek(struct device *device, uint64_t buffer, struct extent rows, uint8_t *bytes) {
+    struct region region = {device, device->table.buffers[buffer], NULL, extent_span(rows)};
+    region.address = (uint8_t *)ggml_backend_buffer_get_base(region.buffer) + rows.offset;
+    if (!device->engine) {
+        region_read_rows(region, bytes, rows.size, rows.count, rows.stride);
+        return;
+    }
+    if (rows.stride == rows.size) rows = (struct extent){rows.offset, extent_bytes(rows), 1, 0};
+    for (size_t i = 0; i < rows.count; i++) {
+        engine_read(device->engine, region.address + i * rows.stride, rows.size, bytes + i * rows.size);
+    }
 }

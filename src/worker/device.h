@@ -1,13 +1,20 @@
-// One device of a session: its backend and its buffers. Only its executor's thread calls it, and every
-// location is checked here.
+// One device of a session: its backend and its buffers. Calls need its lock, which its executor holds during
+// each command. Every location is checked here.
 #pragma once
 
 #include "cpu/engine.h"
 #include "wire/description.h"
 #include "wire/inflate.h"
+#include "wire/piece.h"
 #include "worker/budget.h"
 
+struct holding {
+    uint64_t leased_bytes; // a backend may round its buffer up
+    int64_t allocated_ns;  // by the wall clock
+};
+
 struct device {
+    pthread_mutex_t lock;
     size_t index;
     const struct device_description *description;
     ggml_backend_dev_t handle;
@@ -15,7 +22,7 @@ struct device {
     struct engine *engine;  // a CPU device has this
     ggml_backend_t backend; // or this, as other devices do
     struct buffer_table table;
-    uint64_t *leased_bytes; // by handle; a backend may round its buffer up
+    struct holding *holdings; // by handle
     struct writer staging;
 };
 
@@ -58,6 +65,10 @@ void region_copy(struct region from, struct region to);
 // if `load`. region_commit() makes changes to it count.
 uint8_t *region_map(struct region region, bool load);
 void region_commit(struct region region);
+
+// Reads rows that are known to lie in the buffer. Unlike a region, it leaves the engine's layouts as they
+// are.
+void device_peek(struct device *device, uint64_t buffer, struct extent rows, uint8_t *bytes);
 
 // Address space that costs nothing until it is touched; NULL on failure. Release it with munmap().
 void *host_pages_map(size_t size);

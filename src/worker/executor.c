@@ -65,7 +65,7 @@ status executor_start(size_t index, struct executor **executor, struct error *er
     *executor = alloc_zeroed(1, sizeof **executor);
     struct workbench *bench = &(*executor)->bench;
     TRY(device_open(&bench->device, index, error));
-    bench->graphs.device = &bench->device;
+    bench->graphs.device = bench->weights.device = bench->keeper.device = &bench->device;
     thread_start(execute, *executor);
     return STATUS_OK;
 }

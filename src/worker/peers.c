@@ -1,10 +1,12 @@
 #include "worker/peers.h"
 
 #include "base/clock.h"
+#include "wire/shadows.h"
 #include "worker/peer_links.h"
 #include "worker/session.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct route {
     bool known;
@@ -18,6 +20,9 @@ struct ledger {
     size_t queued_bytes;
     size_t consumed_bytes; // not yet credited back
     size_t sent_bytes;     // not yet credited to us
+    struct shadows outgoing;
+    struct shadows incoming; // only our device's own thread uses these
+    struct writer packed;
 };
 
 static struct route routes[MAX_DEVICES];
@@ -38,6 +43,7 @@ status peers_route(const struct message *message, struct error *error) {
         // That worker may have a new session. Chunks stay: it can send before this message reaches us.
         for (size_t own = 0; own < MAX_DEVICES; own++) {
             ledgers[own][rank].consumed_bytes = ledgers[own][rank].sent_bytes = 0;
+            shadows_clear(&ledgers[own][rank].outgoing);
         }
     }
     return STATUS_OK;
@@ -88,24 +94,39 @@ static status post(struct lane lane, struct channel *channel, const struct messa
     return result;
 }
 
-static status send_locked(struct lane lane, const void *bytes, size_t size, struct error *error) {
-    struct ledger *ledger = &ledgers[lane.own_rank][lane.other_rank];
-    struct channel *channel = NULL;
+static status wait_for_room(struct lane lane, struct channel **channel, struct error *error) {
     for (;; session_wait(0)) {
-        TRY(find_way(lane.other_rank, &channel, error));
-        bool congested = channel && channel_backlog(channel) > BACKLOG_LIMIT_BYTES;
-        if (!congested && ledger->sent_bytes < PEER_WINDOW_BYTES) break;
+        TRY(find_way(lane.other_rank, channel, error));
+        bool congested = *channel && channel_backlog(*channel) > BACKLOG_LIMIT_BYTES;
+        if (!congested && ledgers[lane.own_rank][lane.other_rank].sent_bytes < PEER_WINDOW_BYTES)
+            return STATUS_OK;
     }
+}
+
+static status send_locked(struct lane lane, const void *bytes, size_t size, uint64_t shadow,
+                          struct error *error) {
+    struct channel *channel = NULL;
+    TRY(wait_for_room(lane, &channel, error));
     struct message message = {.type = MESSAGE_PEER_DATA,
-                              .peer = {.from = lane.own_rank, .to = lane.other_rank},
+                              .peer = {.from = lane.own_rank, .to = lane.other_rank, .shadow = shadow},
                               .payload_size = narrowed_size(lane.wire_type, size)};
-    ledger->sent_bytes += message_cost(&message);
+    ledgers[lane.own_rank][lane.other_rank].sent_bytes += message_cost(&message);
     return post(lane, channel, &message, bytes, size, error);
 }
 
 status lane_send(struct lane lane, const void *bytes, size_t size, struct error *error) {
     hub_lock(session.hub);
-    status result = send_locked(lane, bytes, size, error);
+    status result = send_locked(lane, bytes, size, 0, error);
+    hub_unlock(session.hub);
+    return result;
+}
+
+status lane_send_packed(struct lane lane, struct location at, const void *bytes, size_t size,
+                        size_t total_size, struct error *error) {
+    struct ledger *ledger = &ledgers[lane.own_rank][lane.other_rank];
+    hub_lock(session.hub);
+    uint64_t shadow = shadows_pack(&ledger->outgoing, at, bytes, size, total_size, &ledger->packed);
+    status result = send_locked(lane, ledger->packed.data, ledger->packed.size, shadow, error);
     hub_unlock(session.hub);
     return result;
 }
@@ -123,21 +144,39 @@ static status take_locked(struct lane lane, struct packet **packet, struct error
     ledger->consumed_bytes += message_cost(&(*packet)->message);
     if (ledger->consumed_bytes < PEER_WINDOW_BYTES / CREDIT_FRACTION) return STATUS_OK;
     struct message credit = {.type = MESSAGE_PEER_CREDIT,
-                             .peer = {lane.own_rank, lane.other_rank, ledger->consumed_bytes}};
+                             .peer = {lane.own_rank, lane.other_rank, ledger->consumed_bytes, 0}};
     ledger->consumed_bytes = 0;
     TRY(find_way(lane.other_rank, &channel, error));
     return post(lane, channel, &credit, NULL, 0, error);
 }
 
+static status take(struct lane lane, struct packet **packet, struct error *error) {
+    hub_lock(session.hub);
+    status result = take_locked(lane, packet, error);
+    hub_unlock(session.hub);
+    return result;
+}
+
 status lane_receive(struct lane lane, void *bytes, size_t size, struct error *error) {
     struct packet *packet = NULL;
-    hub_lock(session.hub);
-    status result = take_locked(lane, &packet, error);
-    hub_unlock(session.hub);
+    status result = take(lane, &packet, error);
     if (result == STATUS_OK && packet->message.payload_size != narrowed_size(lane.wire_type, size)) {
         result = FAIL(error, STATUS_INVALID, "rank %u sent a chunk of the wrong size", lane.other_rank);
     }
     if (result == STATUS_OK) widen(lane.wire_type, packet->message.payload, size, bytes);
+    free(packet);
+    return result;
+}
+
+status lane_receive_packed(struct lane lane, void *bytes, size_t size, struct error *error) {
+    struct shadows *shadows = &ledgers[lane.own_rank][lane.other_rank].incoming;
+    struct packet *packet = NULL;
+    const uint8_t *unpacked = NULL;
+    status result = take(lane, &packet, error);
+    if (result == STATUS_OK)
+        result =
+            shadows_unpack(shadows, packet->message.peer.shadow, &packet->message, size, &unpacked, error);
+    if (result == STATUS_OK) memcpy(bytes, unpacked, size);
     free(packet);
     return result;
 }

@@ -21,3 +21,9 @@ struct lane {
 // Without the lock. Both ends must cut the stream into the same chunks, of at most CHUNK_BYTES.
 MUST_CHECK status lane_send(struct lane lane, const void *bytes, size_t size, struct error *error);
 MUST_CHECK status lane_receive(struct lane lane, void *bytes, size_t size, struct error *error);
+
+// The same for data that is packed (wire/shadows.h). The chunk lies at `at`, and is part of `total_size`
+// bytes.
+MUST_CHECK status lane_send_packed(struct lane lane, struct location at, const void *bytes, size_t size,
+                                   size_t total_size, struct error *error);
+MUST_CHECK status lane_receive_packed(struct lane lane, void *bytes, size_t size, struct error *error);

@@ -79,6 +79,7 @@ status roster_start_session(struct roster *roster, const struct address *client,
         config->client = *client;
         config->thread_count = roster->options->thread_count;
         config->use_engine = roster->options->use_engine;
+        config->storage = roster->options->storage;
         config->device_count = roster->description->device_count;
         memcpy(config->devices, roster->description->devices, sizeof config->devices);
         int socket = member->child.sockets[SOCKET_CONNECTIONS];

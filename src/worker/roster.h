@@ -17,6 +17,7 @@ struct session_config {
     struct address client;
     int thread_count;
     bool use_engine;
+    struct storage storage;
     size_t device_count;
     struct device_description devices[MAX_DEVICES];
 };

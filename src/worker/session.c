@@ -46,9 +46,12 @@ void session_wait(int64_t spin_until_ns) {
     if (session.failed) stop_thread();
 }
 
-void session_exit(int exit_status) {
-    // Unmapping a model takes a while. Told first, the supervisor makes the next client wait for that memory.
+void session_announce_leaving(void) {
     shutdown(LEASE_SOCKET, SHUT_RDWR);
+}
+
+void session_exit(int exit_status) {
+    session_announce_leaving();
     _exit(exit_status);
 }
 
@@ -59,7 +62,7 @@ struct lease_answer session_lease(size_t device, int64_t change_bytes) {
     pthread_mutex_lock(&lock);
     if (!descriptor_send(LEASE_SOCKET, &request, sizeof request, -1) ||
         !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
-        session_exit(1);
+        for (;;) pause(); // the session or its supervisor is ending, and another thread sees to the exit
     }
     pthread_mutex_unlock(&lock);
     return answer;

@@ -10,6 +10,7 @@ struct session {
     struct address_text client_name;
     struct hub *hub;
     struct channel *client;
+    bool client_is_local;
     bool started;
     bool tracing;
     unsigned first_rank; // the client's number for our first device
@@ -33,6 +34,10 @@ void session_wait(int64_t spin_until_ns);
 
 // Ends the process, which gives back every byte of RAM and VRAM. From any thread, locked or not.
 _Noreturn void session_exit(int exit_status);
+
+// Unmapping a model takes a while. Told beforehand, the supervisor makes the next client wait for that
+// memory.
+void session_announce_leaving(void);
 
 // Without the lock.
 struct lease_answer session_lease(size_t device, int64_t change_bytes);

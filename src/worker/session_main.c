@@ -5,6 +5,7 @@
 #include "link/handshake.h"
 #include "link/key.h"
 #include "worker/executor.h"
+#include "worker/keeper.h"
 #include "worker/lobby.h"
 #include "worker/peer_links.h"
 #include "worker/peers.h"
@@ -13,6 +14,7 @@
 #include "worker/spawn.h"
 
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -20,6 +22,7 @@
 #define UNCLAIMED_SECONDS 20
 
 static struct executor *executors[MAX_DEVICES];
+static atomic_bool client_has_left;
 
 static status start(const struct message *message, struct error *error) {
     if (message->type != MESSAGE_START ||
@@ -68,6 +71,9 @@ static void client_broken(struct channel *channel, status cause, const struct er
     (void)channel;
     if (cause != STATUS_CLOSED)
         log_line("the session of %s failed: %s", session.client_name.text, error->text);
+    client_has_left = true;
+    session_announce_leaving();
+    keepers_finish();
     session_exit(cause != STATUS_CLOSED || session.failed);
 }
 
@@ -78,6 +84,7 @@ static void attach_client(struct link *link) {
         return;
     }
     alarm(0);
+    session.client_is_local = link->is_local;
     LOG_DEBUG("linked to %s by %s", session.client_name.text, link->name);
     session.client = hub_attach(session.hub, link, &handlers, NULL, "the client");
     if (session.failed) session_report_failure();
@@ -145,5 +152,7 @@ int session_main(void) {
     while (descriptor_receive(CONNECTION_SOCKET, &preamble, sizeof preamble, &socket)) {
         if (socket >= 0) lobby_admit(&lobby, socket, &preamble);
     }
-    session_exit(1); // the supervisor has gone
+    // The supervisor has gone. A client that is still here must find that out at once.
+    if (client_has_left) keepers_finish();
+    session_exit(1);
 }

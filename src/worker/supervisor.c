@@ -127,6 +127,22 @@ static void accept_until_lifeline_ends(int local_listener, int lifeline) {
     }
 }
 
+// A cap that was lowered takes effect here. A store that cannot be written can still be read.
+static void print_storage(const struct storage *storage) {
+    if (*storage->models) printf("  models: %s\n", storage->models);
+    if (!storage->has_store) return;
+    struct store store = {.options = &storage->store};
+    struct store_usage usage;
+    struct error error;
+    if (store_trim(&store, false, &usage, &error) == STATUS_OK) {
+        printf("  store: %s, %" PRIu64 " of %" PRIu64 " MiB used\n", storage->store.shelf.path,
+               usage.used_bytes / MIB, usage.cap_bytes / MIB);
+    } else {
+        printf("  store: %s\n", error.text);
+    }
+    store_close(&store);
+}
+
 static void print_devices(const struct worker_options *options, const struct address *address) {
     printf("caravan %s worker, ggml %s\n", CARAVAN_VERSION, supervisor.description.ggml_version);
     for (size_t i = 0; i < supervisor.description.device_count; i++) {
@@ -142,6 +158,7 @@ static void print_devices(const struct worker_options *options, const struct add
         }
         printf("\n");
     }
+    print_storage(&options->storage);
     printf("listening on %s\n", address_format(address).text);
     fflush(stdout);
 }

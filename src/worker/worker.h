@@ -2,10 +2,18 @@
 // program.
 #pragma once
 
+#include "store/store.h"
 #include "wire/description.h"
 
 #define ROLE_PROBE "internal-probe"
 #define ROLE_SESSION "internal-session"
+
+// Where a worker looks for weights before it asks for them.
+struct storage {
+    bool has_store;
+    struct store_options store;
+    char models[PATH_MAX]; // "" for none
+};
 
 struct worker_options {
     struct address address;
@@ -13,6 +21,7 @@ struct worker_options {
     int thread_count;
     uint64_t memory_limit_bytes; // for each device, across all sessions
     bool use_engine;             // otherwise CPU devices run on ggml's backend
+    struct storage storage;
     // A socket, or -1. A worker that has one reports its port there in place of printing, and lives until the
     // other end is closed.
     int lifeline;

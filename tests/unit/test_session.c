@@ -81,7 +81,7 @@ static void test_bad_commands(void) {
         {{.type = MESSAGE_RUN, .kept = {0}}, "no graph is kept"},
         {{.type = MESSAGE_GRAPH, .graph = {0, 0, MAX_GRAPH_TENSORS + 1}}, "it may have"},
         {{.type = MESSAGE_GRAPH, .graph = {0, 5, 1}}, "no graph is kept"},
-        {{.type = MESSAGE_SEND, .transfer = {{1, 0}, 4, 3, 0}}, "no route"},
+        {{.type = MESSAGE_SEND, .transfer = {{1, 0}, 4, 3, 0, 0}}, "no route"},
         {{.type = MESSAGE_SUM, .sum = {{1, 0}, 4, 6, 0, 1}}, "impossible ranks"},
         {{.type = MESSAGE_TICKET}, "unexpected TICKET"},
     };

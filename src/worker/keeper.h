@@ -1,0 +1,28 @@
+// Copies weights from a device into the store, in the background and at low priority. It queues no data, only
+// places, so a slow disk never holds a load up: the keeper just goes on while the model is in use.
+//
+// Calls need the device's lock, which the keeper's thread takes while it copies a piece out.
+#pragma once
+
+#include "store/store.h"
+#include "worker/device.h"
+
+// Set `device` and zero the rest.
+struct keeper {
+    struct device *device;
+    struct chore *first;
+    struct chore *last;
+    size_t queued_count;
+    bool running;
+    bool given_up;
+    struct store store;
+};
+
+void keeper_add(struct keeper *keeper, const struct piece *piece, const char *label);
+
+// Before a buffer is released: lets a quick disk catch up, briefly, and then drops what is left of that
+// buffer.
+void keeper_release(struct keeper *keeper, uint64_t buffer);
+
+// The same brief wait, for all keepers, before the session ends. Needs no lock.
+void keepers_finish(void);
