@@ -142,7 +142,7 @@ class Caravan(Cluster):
         self, prefix: Command, host: Host | None, env: Mapping[str, str]
     ) -> AbstractContextManager[Server]:
         address = host.address if host else HOST
-        options = f"-H {address} -p 0 -d CPU -t {self.threads} --cpu-engine {self.cpu_engine}"
+        options = f"-H {address} -p 0 -d CPU -t {self.threads} --no-cache --cpu-engine {self.cpu_engine}"
         return serving([*prefix, CARAVAN, "worker", *options.split()], env, listening_address)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
@@ -80,10 +81,12 @@ def address_list(workers):
 
 
 def assert_computed_on(workers, log):
-    """Each worker was sent weights and ran graphs, by the log of a client under GGML_RPC_DEBUG=1."""
+    """Each worker was given weights and ran graphs, by the log of a client under GGML_RPC_DEBUG=1."""
     traffic = Traffic(log)
     for worker in workers:
-        assert traffic.size("WRITE", "WRITE_PACKED", to=worker.address) > 16_000, f"{worker.address} is empty"
+        # A worker that is offered weights can take them from its store or from the model's file.
+        offered = traffic.messages("OFFER", to=worker.address)
+        assert offered or traffic.size("WRITE", to=worker.address) > 16_000, f"{worker.address} is empty"
         assert traffic.messages("RUN", to=worker.address), f"{worker.address} ran nothing"
 
 
@@ -107,6 +110,7 @@ class Lab:
 
     def close(self):
         self.cleanup.close()
+        shutil.rmtree(self.home / "cache", ignore_errors=True)
         for path in self.folder.glob("*.log"):
             log = path.read_text(errors="replace")
             if crash := _CRASH.search(log):
