@@ -1,5 +1,7 @@
 #include "cpu/kernels.h"
 
+#include "cpu/grids.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +21,7 @@ static bool runs_avx2(void) {
 #endif
 
 const struct kernels *kernels_available(int index) {
+    grids_load();
     if (index-- == 0) return &portable_kernels;
 #ifdef HAVE_AVX2
     if (runs_avx2() && index-- == 0) return &avx2_kernels;

@@ -3,6 +3,7 @@
 
 #define INSTRUCTION_SET avx2
 #define LANES 8
+#define HAS_DIRECT_BATCHES true
 
 #include "cpu/kernels/vector_types.h"
 
@@ -10,6 +11,12 @@
 
 INLINE __m128i load_128(const void *from) {
     return _mm_loadu_si128(from);
+}
+
+INLINE __m128i load_64(const void *from) {
+    int64_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return _mm_cvtsi64_si128(bytes);
 }
 
 INLINE vec_f vec_fma(vec_f a, vec_f b, vec_f c) {
@@ -52,9 +59,7 @@ INLINE vec_u vec_load_shorts(const void *from) {
 }
 
 INLINE vec_i vec_load_bytes(const void *from) {
-    int64_t bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return (vec_i)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes));
+    return (vec_i)_mm256_cvtepi8_epi32(load_64(from));
 }
 
 INLINE vec_f vec_load_halves(const void *from) {
@@ -86,6 +91,10 @@ INLINE void vec_gather_words(const uint8_t *const rows[LANES], size_t offset, ve
     words[3] = (vec_u)_mm256_unpackhi_epi64(ab_high, cd_high);
 }
 
+INLINE vec_u vec_gather(const uint32_t *table, vec_u indices) {
+    return (vec_u)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+}
+
 INLINE vec_u vec_look_up(const int8_t table[16], vec_u indices) {
     return (vec_u)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), (__m256i)indices);
 }
@@ -107,7 +116,8 @@ INLINE vec_i vec_dot_pairs(vec_u a, vec_u b) {
 INLINE uint32_t dot_start(const uint8_t *inputs, int count, int offset) {
     __m128i offsets = _mm_set1_epi8((char)offset), sums = _mm_setzero_si128();
     for (int i = 0; i < count; i += 16) {
-        sums = _mm_sub_epi16(sums, _mm_maddubs_epi16(offsets, load_128(inputs + i)));
+        sums = _mm_sub_epi16(sums,
+                             _mm_maddubs_epi16(offsets, count == 8 ? load_64(inputs) : load_128(inputs + i)));
     }
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
     return (uint32_t)_mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));

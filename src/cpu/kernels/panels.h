@@ -7,7 +7,7 @@
 // A type whose bits are costly to reach then recodes each block, losslessly.
 #pragma once
 
-#include "cpu/kernels/unpackers.h"
+#include "cpu/kernels/unpacker.h"
 
 #define MAX_BLOCK_BYTES 256
 

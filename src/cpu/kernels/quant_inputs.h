@@ -2,7 +2,7 @@
 // weight type needs (a start for each span, or the sums of each two groups), then a float scale.
 #pragma once
 
-#include "cpu/kernels/unpackers.h"
+#include "cpu/kernels/unpacker.h"
 
 INLINE int group_count(const struct unpacker *type) {
     return type->block_size / type->group_size;

@@ -1,12 +1,28 @@
 // Products of quantised weights, specialised for each format.
 #include "cpu/kernels/panels.h"
 #include "cpu/kernels/quant_tile.h"
+#include "cpu/kernels/unpackers_grid.h"
+#include "cpu/kernels/unpackers_k.h"
+#include "cpu/kernels/unpackers_plain.h"
+
+// X(ggml type, unpacker)
+#define FOR_EACH_UNPACKER(X)                                                                                 \
+    X(Q4_0, q4_0)                                                                                            \
+    X(Q4_1, q4_1) X(Q5_0, q5_0) X(Q5_1, q5_1) X(Q8_0, q8_0) X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k)        \
+        X(Q5_K, q5_k) X(Q6_K, q6_k) X(TQ1_0, tq1_0) X(TQ2_0, tq2_0) X(IQ1_S, iq1_s) X(IQ1_M, iq1_m)          \
+            X(IQ2_XXS, iq2_xxs) X(IQ2_XS, iq2_xs) X(IQ2_S, iq2_s) X(IQ3_XXS, iq3_xxs) X(IQ3_S, iq3_s)        \
+                X(IQ4_NL, iq4_nl) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
 
 // From this many columns on, it pays to expand the weights, a piece at a time that stays in the cache.
 #define EXPAND_FROM_COLUMNS 8
 #define EXPANDED_PANELS 2
 #define EXPANDED_COLUMNS 4
 #define EXPANDED_DEPTH 2048
+
+// Whether several columns are worth kernels of their own, short of expanding the weights.
+INLINE bool has_direct_batches(const struct unpacker *type) {
+    return HAS_DIRECT_BATCHES && !type->is_costly;
+}
 
 INLINE int64_t panel_count(const struct product_job *job) {
     return (job->row_count + LANES - 1) / LANES;
@@ -66,7 +82,7 @@ INLINE void multiply_few(const struct unpacker *type, const struct product_job *
     for (int64_t panel = parts.first; panel < parts.end; panel++) {
         for (int column = 0; column < job->column_count; column += 4) {
             int left = job->column_count - column;
-            if (left == 1) {
+            if (left == 1 || !has_direct_batches(type)) {
                 multiply_direct(type, 1, job, panel, parts.count, column);
             } else if (left == 2) {
                 multiply_direct(type, 2, job, panel, parts.count, column);
@@ -170,7 +186,7 @@ INLINE void multiply_many(const struct unpacker *type, const struct product_job 
         extract(&(name), panel, size, lane, count, to);                                                      \
     }                                                                                                        \
     static void name##_multiply(const struct product_job *job) {                                             \
-        if (job->column_count < EXPAND_FROM_COLUMNS) {                                                       \
+        if (job->column_count < (has_direct_batches(&(name)) ? EXPAND_FROM_COLUMNS : 2)) {                   \
             multiply_few(&(name), job);                                                                      \
         } else {                                                                                             \
             multiply_many(&(name), job);                                                                     \

@@ -63,8 +63,13 @@ INLINE vec_f block_min_factor(struct tile tile, const uint8_t *block) {
 // Unpacks a block once, for many inputs to use.
 INLINE void expand_block(const struct unpacker *type, const uint8_t *block, vec_u *to) {
     struct tile tile = {.type = type};
-    UNROLL_LONG for (int quad = 0; quad < type->block_size / 4; quad++) *to++ =
-        block_codes(tile, block, quad);
+    // Two at a time, since neighbours often share work that a store in between would make the compiler
+    // repeat.
+    UNROLL_LONG for (int quad = 0; quad < type->block_size / 4; quad += 2) {
+        vec_u first = block_codes(tile, block, quad), second = block_codes(tile, block, quad + 1);
+        *to++ = first;
+        *to++ = second;
+    }
     if (type->scales) {
         UNROLL_LONG for (int i = 0; i < group_count(type); i++) *to++ = block_scale(tile, block, i);
     }

@@ -4,6 +4,7 @@
 
 #define INSTRUCTION_SET portable
 #define LANES 4
+#define HAS_DIRECT_BATCHES false // whether products of 2 to 7 columns unpack their weights in registers
 
 #include "cpu/kernels/vector_types.h"
 
@@ -92,6 +93,11 @@ INLINE void vec_gather_words(const uint8_t *const rows[LANES], size_t offset, ve
     for (int w = 0; w < 4; w++) words[w] = (vec_u){loaded[0][w], loaded[1][w], loaded[2][w], loaded[3][w]};
 }
 
+// The table's entry at each lane's index.
+INLINE vec_u vec_gather(const uint32_t *table, vec_u indices) {
+    return (vec_u){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 // Replaces each byte, from 0 to 15, by its entry in the table.
 INLINE vec_u vec_look_up(const int8_t table[16], vec_u indices) {
     vec_bytes bytes = (vec_bytes)indices;
@@ -114,7 +120,7 @@ INLINE vec_i vec_dot_pairs(vec_u a, vec_u b) {
 // that is two 16-bit sums, each over half of the products. They may wrap on the way, as long as the true
 // sums of (code - offset) * input fit.
 
-// The lane to start from, for these `count` inputs and codes that stand for (code - offset).
+// The lane to start from, for 8, 16 or 32 inputs and codes that stand for (code - offset).
 INLINE uint32_t dot_start(const uint8_t *inputs, int count, int offset) {
     int sums[2] = {0, 0};
     for (int i = 0; i < count; i++) sums[i / 2 % 2] -= offset * (int8_t)inputs[i];

@@ -1,0 +1,166 @@
+// Unpackers of the types with blocks of 32 weights, and of the 4-bit types with a table of levels.
+#pragma once
+
+#include "cpu/kernels/unpacker.h"
+
+INLINE vec_u swap_bits(vec_u word, int distance, uint32_t mask) {
+    vec_u differing = (word >> distance ^ word) & mask;
+    return word ^ differing ^ differing << distance;
+}
+
+// Moves the fifth bits of four consecutive weights to the same bit of four bytes. Its own inverse.
+INLINE void spread_fifth_bits(uint8_t *block, int offset) {
+    set_word_at(block, offset, 0, swap_bits(swap_bits(word_at(block, offset, 0), 14, 0xcccc), 7, 0xaa00aa));
+}
+
+INLINE vec_u fifth_bits(const uint8_t *block, int offset, int quad) {
+    return bits(word_at(block, offset, 0), quad % 2 * 4 + quad / 2, 1, 4);
+}
+
+INLINE vec_f minus_second_half(const uint8_t *block) {
+    return -half_at(block, 2);
+}
+
+INLINE vec_u q4_0_codes(const uint8_t *block, int quad) {
+    return planes(block, 2, 16, 4, quad, 0);
+}
+
+static const struct unpacker q4_0 = {
+    .block = {18, 2, 4},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .offset = 8,
+    .codes = q4_0_codes,
+    .factor = first_half,
+};
+
+INLINE vec_u q4_1_codes(const uint8_t *block, int quad) {
+    return planes(block, 4, 16, 4, quad, 0);
+}
+
+static const struct unpacker q4_1 = {
+    .block = {20, 4, 4},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .codes = q4_1_codes,
+    .factor = first_half,
+    .min_factor = minus_second_half,
+};
+
+INLINE vec_u q5_0_codes(const uint8_t *block, int quad) {
+    return planes(block, 6, 16, 4, quad, 0) | fifth_bits(block, 2, quad);
+}
+
+INLINE void q5_0_recode(uint8_t *block) {
+    spread_fifth_bits(block, 2);
+}
+
+static const struct unpacker q5_0 = {
+    .block = {22, 2, 5},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .offset = 16,
+    .codes = q5_0_codes,
+    .factor = first_half,
+    .recode = q5_0_recode,
+    .restore = q5_0_recode,
+};
+
+INLINE vec_u q5_1_codes(const uint8_t *block, int quad) {
+    return planes(block, 8, 16, 4, quad, 0) | fifth_bits(block, 4, quad);
+}
+
+INLINE void q5_1_recode(uint8_t *block) {
+    spread_fifth_bits(block, 4);
+}
+
+static const struct unpacker q5_1 = {
+    .block = {24, 4, 5},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 16,
+    .codes = q5_1_codes,
+    .factor = first_half,
+    .min_factor = minus_second_half,
+    .recode = q5_1_recode,
+    .restore = q5_1_recode,
+};
+
+INLINE vec_u q8_0_codes(const uint8_t *block, int quad) {
+    return word_at(block, 2, quad);
+}
+
+static const struct unpacker q8_0 = {
+    .block = {34, 2, 8},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .is_signed = true,
+    .codes = q8_0_codes,
+    .factor = first_half,
+};
+
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
+
+INLINE vec_u iq4_nl_codes(const uint8_t *block, int quad) {
+    return vec_look_up(iq4_levels, planes(block, 2, 16, 4, quad, 0));
+}
+
+static const struct unpacker iq4_nl = {
+    .block = {18, 2, 4},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .is_signed = true,
+    .codes = iq4_nl_codes,
+    .factor = first_half,
+};
+
+INLINE vec_u iq4_xs_codes(const uint8_t *block, int quad) {
+    return vec_look_up(iq4_levels, planes(block, 8, 16, 4, quad, 0));
+}
+
+// The scales' low nibbles and their top two bits are each packed in order.
+INLINE vec_u iq4_xs_scales(const uint8_t *block, int four) {
+    vec_u high = vec_load_shorts(block + (size_t)2 * LANES) >> 8 * four & 0xff;
+    high |= high << 12;
+    return minus_32(nibbles_in_order(block, 4, four) | bits(high | high << 6, 0, 2, 4));
+}
+
+static const struct unpacker iq4_xs = {
+    .block = {136, 4, 33},
+    .block_size = 256,
+    .group_size = 32,
+    .span = 32,
+    .is_signed = true,
+    .codes = iq4_xs_codes,
+    .factor = first_half,
+    .scales = iq4_xs_scales,
+};
+
+// Twice the value of each E2M1 float, plus the offset.
+static const int8_t mxfp4_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+INLINE vec_u mxfp4_codes(const uint8_t *block, int quad) {
+    return vec_look_up(mxfp4_levels, planes(block, 1, 16, 4, quad, 0));
+}
+
+// 2^(exponent - 128), which is subnormal for the two lowest exponents.
+INLINE vec_f mxfp4_factor(const uint8_t *block) {
+    vec_i exponent = vec_load_bytes(block) & 0xff;
+    return vec_select(exponent < 2, (vec_f)((exponent + 1) << 21), (vec_f)((vec_u)(exponent - 1) << 23));
+}
+
+static const struct unpacker mxfp4 = {
+    .block = {17, 1, 4},
+    .block_size = 32,
+    .group_size = 32,
+    .span = 32,
+    .offset = 12,
+    .codes = mxfp4_codes,
+    .factor = mxfp4_factor,
+};
