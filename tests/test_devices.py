@@ -14,7 +14,7 @@ MOCK_WIDTH = 512
 
 
 def offered(worker):
-    return re.findall(r"^  (\w+): .* MiB", worker.log(), re.MULTILINE)
+    return re.findall(r"^  (?!store:)(\w+): .* MiB", worker.log(), re.MULTILINE)
 
 
 def test_without_a_gpu_the_cpu_is_chosen_rather_than_blas(lab, dense):

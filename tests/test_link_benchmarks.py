@@ -7,6 +7,7 @@ import pytest
 from bench.comparison import Workload
 from bench.links import count_traffic
 from bench.setups import Caravan
+from tests.support.lab import CLIENT_ENVIRONMENT
 from tests.support.privileged import make_network, worker_on
 from tests.support.stepper import Stepper
 
@@ -31,7 +32,9 @@ def test_a_rate_applies_each_way(lab):
     assert seconds_to_echo(lab, network, 1024) > 0.95 * 2 * 8 * 2**20 / 40e6
 
 
-def test_the_counts_for_a_token_follow_from_the_model(dense, capsys):
+def test_the_counts_for_a_token_follow_from_the_model(dense, capsys, monkeypatch):
+    for name, value in CLIENT_ENVIRONMENT.items():
+        monkeypatch.setenv(name, str(value))
     count_traffic(Caravan(threads=1), Workload(dense.path, 0, 8))
     lines = capsys.readouterr().out.replace(",", "").splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line)
