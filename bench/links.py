@@ -12,7 +12,7 @@ from statistics import median
 from bench.comparison import Workload, rates_of, time_once
 from bench.model import even_layer_split, layer_count
 from bench.setups import Caravan, Cluster, UpstreamRpc
-from bench.table import print_table
+from bench.table import print_table, spread
 from tools.traffic import DEBUG, Traffic
 
 MODES = ("layer", "tensor")
@@ -51,17 +51,13 @@ def _time_on(link: Link, setup: Cluster, workload: Workload) -> dict[str, float]
             return rates_of(json.loads(process.output())[1:])
 
 
-def _cell(samples: list[float]) -> str:
-    return f"{median(samples):.1f}" + (f" ({min(samples):.1f} to {max(samples):.1f})" if samples[1:] else "")
-
-
 def _report_rates(rates: Mapping[str, Mapping[str, list[float]]]) -> None:
     (base_name, base), *_ = rates.items()
     header = ["set-up", *(column for test in base for column in (f"{test} tokens/s", f"of {base_name}"))]
     rows = [[name] for name in rates]
     for row, tests in zip(rows, rates.values(), strict=True):
         for test, samples in tests.items():
-            row += [_cell(samples), f"{median(samples) / median(base[test]):.2f}x"]
+            row += [spread(samples), f"{median(samples) / median(base[test]):.2f}x"]
     print_table(header, rows)
 
 
@@ -104,7 +100,7 @@ def count_trips(setups: list[Cluster], workload: Workload, rounds: int) -> None:
             ]
             near, far = (list(times) for times in zip(*pairs, strict=True))
             rows.append(
-                [split.name, _cell(near), _cell(far), f"{(median(far) - median(near)) / TRIP_MS:.1f}"]
+                [split.name, spread(near), spread(far), f"{(median(far) - median(near)) / TRIP_MS:.1f}"]
             )
     print_table(["set-up", "ms a token", f"with {TRIP_MS} ms each way", "one-way trips"], rows)
 

@@ -90,6 +90,7 @@ class Cluster(Setup):
     workers: int = 1
     split: Sequence[str] = ()
     delay_ms: float | None = None
+    caches: bool = False  # each worker keeps weights, in a folder that starts empty
 
     @property
     def cores(self) -> Cores:
@@ -108,12 +109,13 @@ class Cluster(Setup):
                 host = hosts.hosts[index] if hosts else None
                 pinning = pinned_to(self.cores[index * self.threads :][: self.threads])
                 prefix = [*host.enter, *pinning] if host else pinning
-                workers.append(stack.enter_context(self._worker(prefix, host, env)))
+                cache = stack.enter_context(tempfile.TemporaryDirectory()) if self.caches else ""
+                workers.append(stack.enter_context(self._worker(prefix, host, cache, env)))
             yield workers, hosts
 
     @abstractmethod
     def _worker(
-        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+        self, prefix: Command, host: Host | None, cache: str, env: Mapping[str, str]
     ) -> AbstractContextManager[Server]: ...
 
 
@@ -139,11 +141,12 @@ class Caravan(Cluster):
                 yield Client(launcher, ["-t", "1", *self.split], env, workers, hosts)
 
     def _worker(
-        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+        self, prefix: Command, host: Host | None, cache: str, env: Mapping[str, str]
     ) -> AbstractContextManager[Server]:
         address = host.address if host else HOST
-        options = f"-H {address} -p 0 -d CPU -t {self.threads} --no-cache --cpu-engine {self.cpu_engine}"
-        return serving([*prefix, CARAVAN, "worker", *options.split()], env, listening_address)
+        options = f"-H {address} -p 0 -d CPU -t {self.threads} --cpu-engine {self.cpu_engine}"
+        store = ["--cache-dir", cache] if cache else ["--no-cache"]
+        return serving([*prefix, CARAVAN, "worker", *options.split(), *store], env, listening_address)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,11 +165,11 @@ class UpstreamRpc(Cluster):
             yield Client([], options, _preloading(self.libraries), workers, hosts)
 
     def _worker(
-        self, prefix: Command, host: Host | None, env: Mapping[str, str]
+        self, prefix: Command, host: Host | None, cache: str, env: Mapping[str, str]
     ) -> AbstractContextManager[Server]:
         address, listens_on = (host.address, host.listens_on) if host else (HOST, accepts_connections)
         port = free_port()
-        command = shlex.split(self.server.format(host=address, port=port, threads=self.threads))
+        command = shlex.split(self.server.format(host=address, port=port, threads=self.threads, cache=cache))
         return serving([*prefix, *command], env, lambda _: f"{address}:{port}" if listens_on(port) else None)
 
 

@@ -5,11 +5,14 @@ Suites:
   layer     workers of one core each, split by layer, against one such worker
   tensor    the same split by tensor: decode, with a tied and an untied output head
   counts    messages, bytes and waits for each token, on 1 to 8 workers
+  load      start to first token, cold and warm
 
 With each worker and the client in a network namespace of its own, which needs root:
   ethernet  both splits and each CARAVAN_WIRE_TYPE at 1 Gbit/s
   wifi      the same at 200 Mbit/s with 2 ms each way
   trips     one-way trips for each token on 2 and 4 workers split by layer, on the real model
+  load-ethernet, load-two-links
+            start to first token with one worker at 1 Gbit/s, and with two on a link each
 """
 
 import argparse
@@ -21,6 +24,7 @@ from pathlib import Path
 
 from bench.comparison import Workload, compare_speed, report_memory
 from bench.links import ETHERNET, WIFI, Link, compare_on_link, count_traffic, count_trips
+from bench.loading import compare_starts
 from bench.machine import processor_name
 from bench.model import even_layer_split, layer_count, named_model
 from bench.setups import Caravan, Cluster, Local, Setup, UpstreamRpc, add_setup_options, positive
@@ -122,6 +126,20 @@ def _counts(options: argparse.Namespace) -> None:
     count_traffic(Caravan(threads=1, cpu_engine=options.cpu_engine), workload)
 
 
+def _load(workers: int, on_ethernet: bool, options: argparse.Namespace) -> None:
+    if options.peer_server and "{cache}" not in options.peer_server:
+        sys.exit("bench: to time loading, PEER_SERVER must keep its cache in {cache}")
+    if on_ethernet:
+        _on_hosts(options)
+    threads = max(options.threads // workers, 1)
+    setups: list[Cluster] = [Caravan(workers=workers, threads=threads, cpu_engine=options.cpu_engine)]
+    if upstream := _upstream(options, workers, threads):
+        setups.append(upstream)
+    model = _model(options)
+    print(f"\n{model.stem}, start to first token, {ETHERNET if on_ethernet else 'loopback'}")
+    compare_starts(setups, model, on_ethernet, options.rounds)
+
+
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     "single": _single,
     "layer": _layer,
@@ -130,6 +148,9 @@ SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     "wifi": partial(_slow_link, WIFI),
     "trips": _trips,
     "counts": _counts,
+    "load": partial(_load, 1, False),
+    "load-ethernet": partial(_load, 1, True),
+    "load-two-links": partial(_load, 2, True),
 }
 
 
@@ -156,7 +177,8 @@ def _parse_options() -> argparse.Namespace:
         "--peer-server",
         default=os.environ.get("PEER_SERVER"),
         metavar="COMMAND",
-        help="starts an upstream RPC server, with {host}, {port} and {threads} filled in; "
+        help="starts an upstream RPC server, with {host}, {port}, {threads} and {cache} (a folder, or "
+        "nothing) filled in; "
         "adds Upstream RPC (default: $PEER_SERVER)",
     )
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """Fixtures for the end-to-end tests, which run real workers and real llama.cpp programs."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support.lab import Lab  # noqa: E402
 from tests.support.models import Model  # noqa: E402
 from tools.small_model import DENSE, DRAFT, MOE, ODD, small_model  # noqa: E402
 
-SHAPES = {"dense": DENSE, "moe": MOE, "odd": ODD, "draft": DRAFT}
+SHAPES = {"dense": DENSE, "moe": MOE, "odd": ODD, "draft": DRAFT, "deep": replace(DENSE, layers=12)}
 
 
 @pytest.fixture

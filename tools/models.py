@@ -14,6 +14,12 @@ from tools.timing_model import FILE_TYPES, LLAMA_1B, write_timing_model
 
 REAL_MODEL_F16 = "smollm2-135m-instruct-f16"
 
+TIMING_SHAPES = {
+    "1b": LLAMA_1B,
+    "1b-untied": replace(LLAMA_1B, tied_output=False),
+    "13b": replace(LLAMA_1B, layers=212),  # ten times the bytes
+}
+
 
 def _write_quantized_smollm(path: Path, file_type: str) -> None:
     quantize(model(REAL_MODEL_F16), path, file_type)
@@ -22,7 +28,7 @@ def _write_quantized_smollm(path: Path, file_type: str) -> None:
 def _writers() -> dict[str, Callable[[Path], None]]:
     writers: dict[str, Callable[[Path], None]] = {}
     for file_type in FILE_TYPES:
-        for family, shape in (("1b", LLAMA_1B), ("1b-untied", replace(LLAMA_1B, tied_output=False))):
+        for family, shape in TIMING_SHAPES.items():
             writers[f"{family}-{file_type}"] = partial(write_timing_model, shape=shape, file_type=file_type)
         writers[f"smollm2-135m-instruct-{file_type}"] = partial(_write_quantized_smollm, file_type=file_type)
     return writers | {REAL_MODEL_F16: write_smollm}

@@ -43,12 +43,12 @@ class Network:
     router: Host
     hosts: Sequence[Host]
 
-    def limit_rate(self, megabits: int) -> None:
-        """Of each host's link, in each direction."""
+    def limit_rate(self, megabits: int, only: Sequence[Host] = ()) -> None:
+        """Of each host's link, or only of these hosts', in each direction."""
         shape = f"root tbf rate {megabits}mbit burst {BURST_BYTES} latency 100ms"
-        for index, host in enumerate(self.hosts):
+        for host in only or self.hosts:
             host.configure(f"tc qdisc replace dev eth0 {shape}")
-            self.router.configure(f"tc qdisc replace dev port{index} {shape}")
+            self.router.configure(f"tc qdisc replace dev port{self.hosts.index(host)} {shape}")
 
     def block_calls(self, caller: Host, callee: Host) -> None:
         """Drops new connections in this direction, as a firewall does."""

@@ -34,21 +34,21 @@ status folder_path(enum folder folder, const char *name, char path[PATH_MAX], st
     return FAIL(error, STATUS_INVALID, "there is no folder for Caravan's files; set CARAVAN_HOME or HOME");
 }
 
-void make_parent_folders(const char *path) {
+bool make_parent_folders(const char *path) {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", path);
     for (char *slash = strchr(folder + (*folder == '/'), '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(folder, 0700);
+        if (access(folder, F_OK) && mkdir(folder, 0700) && errno != EEXIST) return false;
         *slash = '/';
     }
+    return true;
 }
 
 status file_publish(const char *path, const void *bytes, size_t size, bool replace, struct error *error) {
     char draft[PATH_MAX + 8];
     snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-    make_parent_folders(path);
-    int file = mkostemp(draft, O_CLOEXEC);
+    int file = make_parent_folders(path) ? mkostemp(draft, O_CLOEXEC) : -1;
     bool done = file >= 0 && descriptor_write_at(file, bytes, size, 0) && fsync(file) == 0 &&
                 (replace ? rename(draft, path) == 0 : link(draft, path) == 0 || errno == EEXIST);
     if (!done) error_format(error, "cannot write %s: %s", path, strerror(errno));

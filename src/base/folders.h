@@ -17,5 +17,5 @@ MUST_CHECK status folder_path(enum folder folder, const char *name, char path[PA
 MUST_CHECK status file_publish(const char *path, const void *bytes, size_t size, bool replace,
                                struct error *error);
 
-// Makes the folders above `path`, for their owner only. A failure shows when the path is used.
-void make_parent_folders(const char *path);
+// Makes the folders above `path`, for their owner only. Sets errno on failure.
+bool make_parent_folders(const char *path);

@@ -13,6 +13,8 @@
 // Longer than the gaps between a busy thread's waits, and short enough for socket buffers to bridge.
 #define TAKEOVER_DELAY_NS (5 * MILLISECOND_NS)
 
+#define CROWDED_NS (500 * MICROSECOND_NS)
+
 enum poller { POLLER_NONE, POLLER_WAITER, POLLER_BACKGROUND };
 
 struct hub {
@@ -29,6 +31,7 @@ struct hub {
 
     int sleepers;
     int64_t last_wait_ns;
+    int64_t crowded_until_ns;
     int64_t flush_due_ns;
     bool parked; // the background thread wants to hear when the last sleeper leaves
     atomic_bool halted;
@@ -153,15 +156,24 @@ static void sleep_until(struct hub *hub, int64_t deadline_ns) {
     if (--hub->sleepers == 0 && hub->parked) pthread_cond_signal(&hub->duty);
 }
 
+// Whoever we wait for may need this core. If a busy program takes it instead, it keeps it for a whole time
+// slice, whereas a sleeper is let back in at once; so spinning is then given up for a while.
+static void give_way(struct hub *hub) {
+    int64_t start_ns = clock_now_ns();
+    hub_unlock(hub);
+    sched_yield();
+    int64_t away_ns = clock_now_ns() - start_ns;
+    hub_lock(hub);
+    if (away_ns > CROWDED_NS) hub->crowded_until_ns = start_ns + MIN(20 * away_ns, 100 * MILLISECOND_NS);
+}
+
 void hub_wait(struct hub *hub, int64_t spin_until_ns, int64_t deadline_ns) {
     mark_all_due(hub);
     hub->last_wait_ns = clock_now_ns();
     if (pump(hub)) {
         if (any_blocked(hub)) rouse(hub);
-    } else if (hub->last_wait_ns < spin_until_ns) {
-        hub_unlock(hub);
-        sched_yield(); // whoever we wait for may need this core
-        hub_lock(hub);
+    } else if (hub->last_wait_ns < spin_until_ns && hub->last_wait_ns >= hub->crowded_until_ns) {
+        give_way(hub);
     } else {
         sleep_until(hub, deadline_ns);
         hub->last_wait_ns = clock_now_ns();

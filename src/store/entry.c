@@ -112,9 +112,9 @@ status entry_write(const struct shelf *shelf, const struct digest *digest, const
 
     struct shelf_path draft = shelf_file(shelf, DRAFT_NAME);
     struct shelf_path path = entry_path(shelf, digest);
-    make_parent_folders(path.text);
     entry_remove_draft(shelf);
-    int file = open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int file =
+        make_parent_folders(path.text) ? open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600) : -1;
     bool written = file >= 0 && descriptor_write_at(file, header, sizeof header, 0) &&
                    descriptor_write_at(file, bytes, size, sizeof header) &&
                    rename(draft.text, path.text) == 0;

@@ -38,7 +38,7 @@ static status cannot_write(const struct store *store, struct error *error) {
 // Closing the file releases the lock.
 static status ledger_open(struct store *store, struct ledger *ledger, struct error *error) {
     struct shelf_path path = shelf_file(&store->options->shelf, "usage");
-    make_parent_folders(path.text);
+    if (!make_parent_folders(path.text)) return cannot_write(store, error);
     ledger->file = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (ledger->file < 0 || flock(ledger->file, LOCK_EX)) return cannot_write(store, error);
     uint8_t bytes[16];

@@ -172,8 +172,6 @@ static status dispatch(struct workbench *bench, const struct message *command, s
     case MESSAGE_FENCE:
         return reply_numbers(device, (uint64_t)clock_now_ns(), 0);
     case MESSAGE_WRITE:
-        pacing_note_link(&bench->weights.pacing, command->payload_size,
-                         clock_now_ns() - bench->last_command_ns);
         return write_rows(device, command, error);
     case MESSAGE_WRITE_PACKED:
         return write_packed(bench, command, error);
@@ -216,6 +214,5 @@ status command_run(struct workbench *bench, const struct message *command, struc
     pthread_mutex_lock(&bench->device.lock);
     status result = dispatch(bench, command, error);
     pthread_mutex_unlock(&bench->device.lock);
-    bench->last_command_ns = clock_now_ns();
     return result;
 }

@@ -11,7 +11,6 @@ struct workbench {
     struct graphs graphs;
     struct weights weights;
     struct keeper keeper;
-    int64_t last_command_ns; // when it ended
     struct shadows shadows;
     struct writer scratch;
 };

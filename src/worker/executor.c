@@ -20,7 +20,11 @@ status executor_enqueue(struct executor *executor, struct packet **packet, struc
     if (executor->uncredited_bytes >= COMMAND_WINDOW_BYTES) {
         return FAIL(error, STATUS_INVALID, "the client sent more than its credit allows");
     }
-    executor->uncredited_bytes += message_cost(&(*packet)->message);
+    const struct message *command = &(*packet)->message;
+    executor->uncredited_bytes += message_cost(command);
+    bool is_bulk = command->type == MESSAGE_WRITE && command->payload_size > CHUNK_BYTES / 2;
+    pacing_note_arrival(&executor->bench.weights.pacing, command->payload_size,
+                        is_bulk && executor->uncredited_bytes < COMMAND_WINDOW_BYTES);
     packet_queue_push(&executor->queue, *packet);
     *packet = NULL;
     return STATUS_OK;

@@ -3,31 +3,34 @@
 #include "base/clock.h"
 #include "wire/piece.h"
 
-// Until it has been tried, the link is taken for gigabit Ethernet.
-#define PRESUMED_LINK_BYTES_PER_NS 0.1
+// A disk that outruns gigabit Ethernet is not worth spending bytes to compare.
+#define QUICK_DISK_BYTES_PER_NS 0.1
 
-// One seek, or one moment without a core, says nothing about a disk.
-#define FAIR_TRIAL_NS (500 * MILLISECOND_NS)
+// One seek, or one moment without a core, says nothing about a disk; nor does one socket buffer about a link.
+#define DISK_TRIAL_NS (500 * MILLISECOND_NS)
+#define LINK_TRIAL_BYTES (2 * PIECE_BYTES)
 
-void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
-    pacing->disk_bytes += (double)bytes;
-    pacing->disk_ns += (double)elapsed_ns;
+void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follows) {
+    if (!pacing->flowing_since_ns && !more_follows) return;
+    int64_t now_ns = clock_now_ns();
+    if (pacing->flowing_since_ns) {
+        pacing->link_bytes += bytes;
+        pacing->link_ns += now_ns - pacing->flowing_since_ns;
+    }
+    pacing->flowing_since_ns = more_follows ? now_ns : 0;
 }
 
-void pacing_note_link(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
-    if (pacing->awaited_bytes <= 0) return;
-    pacing->awaited_bytes -= (double)bytes;
-    pacing->link_bytes += (double)bytes;
-    pacing->link_ns += (double)elapsed_ns;
+void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
+    pacing->disk_bytes += bytes;
+    pacing->disk_ns += elapsed_ns;
 }
 
 bool pacing_prefers_link(struct pacing *pacing, uint64_t bytes) {
-    if (pacing->disk_ns < FAIR_TRIAL_NS) return false;
-    double link_rate =
-        (pacing->link_bytes + PIECE_BYTES) / (pacing->link_ns + PIECE_BYTES / PRESUMED_LINK_BYTES_PER_NS);
-    // The link earns trust as it delivers, so a wrong guess about a slow one costs little.
-    if (link_rate <= pacing->disk_bytes / pacing->disk_ns || pacing->awaited_bytes > 4 * pacing->link_bytes)
-        return false;
-    pacing->awaited_bytes += (double)bytes;
-    return true;
+    if (pacing->disk_ns < DISK_TRIAL_NS) return false;
+    double disk_rate = (double)pacing->disk_bytes / (double)pacing->disk_ns;
+    if (disk_rate > QUICK_DISK_BYTES_PER_NS) return false;
+    if (pacing->link_bytes >= LINK_TRIAL_BYTES / 4)
+        return (double)pacing->link_bytes > disk_rate * (double)pacing->link_ns;
+    pacing->trial_bytes += bytes;
+    return pacing->trial_bytes <= LINK_TRIAL_BYTES;
 }

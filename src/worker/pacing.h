@@ -7,15 +7,18 @@
 
 // Starts zeroed.
 struct pacing {
-    double disk_bytes, disk_ns;
-    double link_bytes, link_ns;
-    double awaited_bytes; // asked of the link, and not here yet
+    uint64_t disk_bytes;
+    int64_t disk_ns;
+    uint64_t trial_bytes; // asked of the link before its rate was known
+    _Atomic uint64_t link_bytes;
+    _Atomic int64_t link_ns;
+    int64_t flowing_since_ns;
 };
 
+// With the hub's lock, as each command arrives. `more_follows` if the next one is sent without waiting for
+// anything.
+void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follows);
+
+// One thread at a time may call these two.
 void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
-
-// For a write, with the time since the command before it ended.
-void pacing_note_link(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
-
-// Counts the bytes as awaited if the answer is yes.
 bool pacing_prefers_link(struct pacing *pacing, uint64_t bytes);

@@ -1,8 +1,9 @@
-"""What needs root: hosts in network namespaces, and memory limits."""
+"""What needs root: hosts in network namespaces, memory limits and mounts."""
 
 import os
 import re
 import secrets
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +23,9 @@ def make_network(lab, host_count, **delay):
     return lab.cleanup.enter_context(network.network(host_count, **delay))
 
 
-def worker_on(lab, host, **options):
+def worker_on(lab, host, *arguments, **options):
     """A worker that listens on all of a host's addresses, and is named by the one that others can reach."""
-    worker = lab.worker("-H", "0.0.0.0", prefix=host.enter, **options)
+    worker = lab.worker("-H", "0.0.0.0", *arguments, prefix=host.enter, **options)
     return replace(worker, address=f"{host.address}:{worker.port}")
 
 
@@ -49,3 +50,13 @@ def memory_limit(lab, mib):
     except OSError as error:
         _unavailable(f"cannot make a control group with a memory limit ({error})")
     return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members]
+
+
+def private_mount(folder, options):
+    """The prefix that runs a command with a tmpfs of its own on the folder."""
+    folder.mkdir()
+    script = f'mount -t tmpfs -o {options} tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", script, folder]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        _unavailable("mounting a file system needs root")
+    return prefix

@@ -1,5 +1,5 @@
 add_library(test_workers STATIC workers.c)
-target_link_libraries(test_workers PUBLIC caravan_link)
+target_link_libraries(test_workers PUBLIC caravan_link caravan_store)
 target_compile_definitions(test_workers PRIVATE
   CARAVAN_PROGRAM="$<TARGET_FILE:caravan>" CARAVAN_PLUGIN="$<TARGET_FILE:ggml-caravan>")
 add_dependencies(test_workers caravan)

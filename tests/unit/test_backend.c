@@ -210,9 +210,9 @@ static void test_session_comes_back(void) {
 }
 
 int main(void) {
-    struct address workers[] = {worker_start("CPU,CPU"), worker_start("CPU"), {{0}, 0}};
+    struct address workers[] = {worker_start("CPU,CPU", "--cache"), worker_start("CPU", "--cache"), {{0}, 0}};
     setenv("CARAVAN_TRANSPORT", "tcp", 1);
-    workers[2] = worker_start("CPU");
+    workers[2] = worker_start("CPU", "--cache");
     unsetenv("CARAVAN_TRANSPORT");
     plugin_load(workers, COUNT_OF(workers));
     for (int i = 0; i < DEVICE_COUNT; i++) {

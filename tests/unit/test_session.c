@@ -139,7 +139,7 @@ static void test_bad_graphs(void) {
 }
 
 int main(void) {
-    worker.addresses[0] = worker_start("CPU");
+    worker.addresses[0] = worker_start("CPU", "--cache");
     struct link *bystander = open_session();
     say(bystander, (struct message){.type = MESSAGE_ALLOCATE, .allocate = {2, BUFFER_BYTES}});
     hear(bystander, MESSAGE_REPLY);

@@ -29,7 +29,7 @@ const char *test_home(void) {
     return home;
 }
 
-struct address worker_start(const char *devices) {
+struct address worker_start(const char *devices, const char *option) {
     test_home();
     struct error error;
     int lifeline[2];
@@ -39,7 +39,7 @@ struct address worker_start(const char *devices) {
     if (child == 0) {
         dup2(lifeline[1], 3);
         fcntl(3, F_SETFD, 0);
-        execl(CARAVAN_PROGRAM, "caravan", "worker", "-p", "0", "-t", "1", "-d", devices,
+        execl(CARAVAN_PROGRAM, "caravan", "worker", "-p", "0", "-t", "1", "-d", devices, option,
               "--internal-lifeline", NULL);
         _exit(127);
     }

@@ -4,7 +4,7 @@
 #include "link/address.h"
 
 // Also gives the test a CARAVAN_HOME of its own, which is removed at exit.
-struct address worker_start(const char *devices);
+struct address worker_start(const char *devices, const char *option);
 
 // Loads the plugin for these workers.
 void plugin_load(const struct address *workers, size_t count);
