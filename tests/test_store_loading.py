@@ -142,10 +142,12 @@ def test_a_slow_disk_still_beats_a_slower_link(lab):
     network, store = make_network(lab, 2), Store(lab)
     host, client = network.hosts
     worker = worker_on(lab, host, "--cache-dir", store.folder, env=faulty_disk(read_ms=4))
-    command = ["llama-bench", "-m", named_model(REAL_MODEL), "-p", 0, "-n", 1, "-r", 1]
-    size = weight_bytes(lab.run([worker], *command, prefix=client.enter))
-    worker.await_no_sessions()
+    model = named_model(REAL_MODEL)
+    size = model.stat().st_size
+    Stepper(lab, [worker], prefix=client.enter).ask("load", 0, model, "layer")
+    assert poll(lambda: store.size() > 0.97 * size)
     network.limit_rate(80)
+    command = ["llama-bench", "-m", model, "-p", 0, "-n", 1, "-r", 1]
     assert 0 < weight_bytes(lab.run([worker], *command, prefix=client.enter)) < 0.2 * size
 
 

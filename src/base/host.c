@@ -58,5 +58,5 @@ void host_name_process(const char *name) {
 }
 
 void host_lower_thread_priority(void) {
-    setpriority(PRIO_PROCESS, (id_t)gettid(), 19);
+    setpriority(PRIO_PROCESS, (id_t)gettid(), 10);
 }

@@ -20,5 +20,5 @@ const char *host_own_program(void);
 // The name that tools such as top show.
 void host_name_process(const char *name);
 
-// The calling thread then runs only on what the others leave.
+// The calling thread then gets about a tenth of a core that another wants.
 void host_lower_thread_priority(void);
