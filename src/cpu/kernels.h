@@ -35,7 +35,8 @@ struct product_job {
     float *const *outputs;
     int64_t first_row;
     struct parts parts;
-    void *scratch; // PRODUCT_SCRATCH_BYTES, aligned to 64
+    uintptr_t ahead; // 0, or the address of as many bytes as the rows hold, for float kernels to prefetch
+    void *scratch;   // PRODUCT_SCRATCH_BYTES, aligned to 64
 };
 
 // Integer products on panels (see kernels/panels.h), with inputs rounded to 8 bits.

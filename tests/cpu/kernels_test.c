@@ -283,8 +283,8 @@ static void check_extremes(const struct kernels *kernels, enum ggml_type type) {
             for (int i = 0; i < DEPTH; i++)
                 values[i] = isnan(levels[level]) && i != byte ? 1.0f : levels[level];
             kernels->quant[type].quantize(values, input, DEPTH);
-            kernels->quant[type].multiply(
-                &(struct product_job){panel, row_bytes, 1, DEPTH, 1, &inputs, &output, 0, ALL_PARTS, NULL});
+            kernels->quant[type].multiply(&(struct product_job){panel, row_bytes, 1, DEPTH, 1, &inputs,
+                                                                &output, 0, ALL_PARTS, 0, NULL});
             double expected = sum * levels[level];
             CHECK_THAT(isnan(expected) ? isnan(result) : fabs(result - expected) <= 1e-4 * magnitude,
                        "%s: %s of bytes %#x gives %g, not %g", kernels->name, ggml_type_name(type), byte,

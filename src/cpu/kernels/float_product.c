@@ -3,7 +3,6 @@
 
 #define DOT_ROWS STREAMS
 #define DOT_COLUMNS 3
-#define DOT_AHEAD_BYTES 512
 
 // From this many columns on, it pays to transpose the rows, a piece at a time that stays in the L1 cache.
 #define TRANSPOSE_FROM_COLUMNS 10
@@ -12,6 +11,14 @@
 
 #define SUM_COLUMNS 6
 #define SUM_VECTORS 8
+
+// Moves on through what the job wants prefetched, by as much as `count` values of `rows` rows take.
+INLINE void prefetch_values(enum ggml_type type, uintptr_t *ahead, size_t count, size_t rows) {
+    if (!*ahead) return;
+    const size_t bytes = row_offset(type, 32) * count * rows / 32;
+    UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE_BYTES) prefetch(NULL, *ahead + at);
+    *ahead += bytes;
+}
 
 INLINE void dot_step(enum ggml_type type, int columns, const uint8_t *const rows[],
                      const float *const inputs[], int64_t at, int64_t some, vec_f sums[][DOT_ROWS]) {
@@ -34,13 +41,13 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
         UNROLL for (int c = 0; c < columns; c++) sums[c][r] = (vec_f){0};
     }
     UNROLL for (int c = 0; c < columns; c++) inputs[c] = job->inputs[column + c];
-    size_t ahead = job->row_stride == row_offset(type, job->depth) ? DOT_AHEAD_BYTES : 2 * job->row_stride;
     int64_t left = job->depth;
+    uintptr_t ahead = job->ahead && column == 0 ? job->ahead + first * DOT_ROWS * row_offset(type, left) : 0;
     for (; left >= 32; left -= 32) {
+        prefetch_values(type, &ahead, 32, DOT_ROWS);
         UNROLL_LONG for (int at = 0; at < 32; at += LANES)
             dot_step(type, columns, rows, inputs, at, LANES, sums);
         UNROLL for (int r = 0; r < DOT_ROWS; r++) {
-            prefetch(rows[r], ahead);
             rows[r] += row_offset(type, 32);
         }
         UNROLL for (int c = 0; c < columns; c++) inputs[c] += 32;
@@ -86,6 +93,7 @@ struct weighted_sum {
     float *const *outputs;
     int64_t output_at;
     bool adds;
+    uintptr_t ahead;
 };
 
 // `some` is the count of values in each vector.
@@ -102,8 +110,11 @@ INLINE void sum_tile(enum ggml_type type, int columns, int vectors, const struct
     }
     const uint8_t *first = sum->rows + row_offset(type, at);
     size_t in_block = row_offset(type, 1) ? 0 : at % 32;
+    uintptr_t ahead =
+        sum->ahead && column == 0 ? sum->ahead + row_offset(type, 32 * at) / 32 * sum->row_count : 0;
     for (int64_t r = 0; r < sum->row_count; r++) {
         vec_f values[SUM_VECTORS];
+        prefetch_values(type, &ahead, (size_t)vectors * LANES, 1);
         UNROLL for (size_t v = 0; v < (size_t)vectors; v++) {
             values[v] = row_load(type, first + r * sum->row_stride, in_block + v * LANES, some);
         }
@@ -200,7 +211,8 @@ INLINE void accumulate(enum ggml_type type, const struct product_job *job) {
                                .width = job->depth,
                                .inputs = job->inputs,
                                .outputs = job->outputs,
-                               .adds = true};
+                               .adds = true,
+                               .ahead = job->ahead};
     if (type == GGML_TYPE_F32) {
         sum_float_rows(&sum, job->column_count);
     } else {

@@ -14,16 +14,19 @@ INLINE vec_f keep_some(vec_f values, int64_t some, float filler) {
     return vec_select(indices < (int32_t)some, values, vec_splat(filler));
 }
 
-// Within two ulps from -87 to 88; zero below that, and saturated above.
+// Within a few ulps from -87 to 88; zero below that, and saturated above.
 INLINE vec_f vec_exp(vec_f x) {
     vec_f clamped = vec_min(vec_splat(88.0f), x);
     vec_f shifted = vec_fma(clamped, vec_splat(1.44269504f), vec_splat(0x1.8p23f + 127.0f));
     vec_f exponent = shifted - (0x1.8p23f + 127.0f);
     vec_f rest = vec_fma(exponent, vec_splat(-0x1.62e4p-1f), clamped);
     rest = vec_fma(exponent, vec_splat(-0x1.7f7d1cp-20f), rest);
-    static const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    vec_f series = vec_splat(1.0f / 720);
-    UNROLL for (size_t i = 0; i < COUNT_OF(taylor); i++) series = vec_fma(series, rest, vec_splat(taylor[i]));
+    // The Taylor series in pairs of terms, for a short chain of dependent steps.
+    vec_f square = rest * rest;
+    vec_f high =
+        vec_fma(square, vec_splat(1.0f / 720), vec_fma(rest, vec_splat(1.0f / 120), vec_splat(1.0f / 24)));
+    vec_f middle = vec_fma(square, high, vec_fma(rest, vec_splat(1.0f / 6), vec_splat(0.5f)));
+    vec_f series = vec_fma(square, middle, rest + 1.0f);
     return vec_select(x < -87.0f, (vec_f){0}, series * (vec_f)((vec_u)shifted << 23));
 }
 
@@ -124,10 +127,14 @@ INLINE vec_f activated(struct activation activation, vec_f x, vec_f gate) {
     }
 }
 
-static void activate(struct activation activation, float *out, const float *in, const float *gates,
+static void activate(struct activation wanted, float *out, const float *in, const float *gates,
                      int64_t count) {
-    FOR_EACH_VECTOR(count,
-                    STORE(out, activated(activation, LOAD(in), gates ? LOAD(gates) : vec_splat(1.0f))));
+    UNROLL for (unsigned kind = 0; kind <= ACTIVATION_CLAMPED_SILU; kind++) {
+        if (kind != wanted.kind) continue;
+        struct activation activation = {kind, wanted.alpha, wanted.limit};
+        FOR_EACH_VECTOR(count,
+                        STORE(out, activated(activation, LOAD(in), gates ? LOAD(gates) : vec_splat(1.0f))));
+    }
 }
 
 static void rotate_neighbours(float *out, const float *in, const float *cosines, const float *sines,
