@@ -14,7 +14,7 @@ function(caravan_instruction_set name)
   # multiplications and additions by itself.
   target_compile_options(caravan_cpu_${name} PRIVATE -O2 -g1 -ffp-contract=off ${ARGN})
   if(CARAVAN_SANITIZE)
-    target_compile_definitions(caravan_cpu_${name} PRIVATE KEEP_LOOPS)
+    target_compile_options(caravan_cpu_${name} PRIVATE -O1 -DUNSPECIALISED)
   endif()
   string(TOUPPER ${name} upper_name)
   target_compile_definitions(caravan_cpu PRIVATE HAVE_${upper_name})

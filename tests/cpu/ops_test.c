@@ -240,6 +240,16 @@ static struct ggml_tensor *set_rows(struct scene *scene, int round, double *tole
         scene_indices(scene, index_type, cache->ne[1], shape.ne1, PICK(0, 1) ? 1 : shape.ne2, 1));
 }
 
+// As for a transposed cache.
+static struct ggml_tensor *set_values(struct scene *scene, int round, double *tolerance) {
+    int64_t count = PICK(1, 700);
+    struct ggml_tensor *cache = scene_tensor(scene, round % 4 ? F16 : F32, 1, 900, 1, 1);
+    struct ggml_tensor *values = scene_tensor(scene, F32, 1, count, 1, 1);
+    *tolerance = EXACT;
+    return ggml_set_rows(scene->context, cache, values,
+                         scene_indices(scene, GGML_TYPE_I64, 900, count, 1, 1));
+}
+
 static struct ggml_tensor *add_id(struct scene *scene, int round, double *tolerance) {
     struct shape shape = pick_shape(scene, 1);
     shape.ne3 = 1;
@@ -289,6 +299,7 @@ static const struct op_case {
     {"rope", rope, 40},
     {"get_rows", get_rows, 52},
     {"set_rows", set_rows, 40},
+    {"set_values", set_values, 12},
     {"add_id", add_id, 10},
     {"copy", copy, 80},
 };

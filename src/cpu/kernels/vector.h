@@ -16,7 +16,9 @@ extern const struct row_kernels OF_THIS_SET(row_kernels);
 
 // A tile's loops must vanish for its arrays to live in registers. The long loops over a block are unrolled
 // too, except where a short build matters more than speed.
-#ifdef __clang__
+#if defined(UNSPECIALISED)
+#define UNROLL
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #pragma clang diagnostic ignored "-Wpass-failed"
 #else

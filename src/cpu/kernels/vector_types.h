@@ -13,8 +13,13 @@ typedef int32_t vec_i __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vec_u __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vec_bytes __attribute__((vector_size(VECTOR_BYTES)));
 
-// A function that is specialised for its constant arguments wherever it is called.
+// A function that is specialised for its constant arguments wherever it is called, except in a sanitised
+// build, which would take minutes to compile all the copies.
+#ifdef UNSPECIALISED
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 INLINE vec_u vec_load_words(const void *from) {
     vec_u words;

@@ -12,7 +12,7 @@ struct indexed {
 };
 
 // Each index is checked as it is used, since a graph may let the op overwrite its own indices.
-static bool read_index(struct indexed *indexed, struct row_index row, int64_t *index) {
+static inline bool read_index(struct indexed *indexed, struct row_index row, int64_t *index) {
     const struct ggml_tensor *indices = indexed->indices;
     const char *from = tensor_row_repeated(indices, (struct row_index){row.i2, row.i3, 0});
     from += row.i1 * indices->nb[0];
@@ -106,13 +106,32 @@ static void scatter_rows(void *context, int64_t first, int64_t end, int thread) 
     }
 }
 
+// A transposed cache is written as rows of one value. They are converted many at a time.
+static void scatter_values(struct scatter *scatter) {
+    const struct ggml_tensor *node = scatter->node, *values = node->src[0];
+    ggml_fp16_t halves[256];
+    for (int64_t first = 0; first < values->ne[1]; first += COUNT_OF(halves)) {
+        int64_t count = MIN(values->ne[1] - first, (int64_t)COUNT_OF(halves));
+        scatter->from_float((const float *)values->data + first, halves, count);
+        for (int64_t i = 0; i < count; i++) {
+            struct row_index target = {0};
+            if (!read_index(&scatter->indexed, (struct row_index){.i1 = first + i}, &target.i1)) return;
+            *(ggml_fp16_t *)tensor_row(node, target) = halves[i];
+        }
+    }
+}
+
 static status set_rows_run(const struct workspace *workspace, const struct step *step, struct error *error) {
     const struct ggml_tensor *node = step->nodes[0], *rows = node->src[0];
     struct scatter scatter = {.indexed = {.indices = node->src[1], .row_count = node->ne[1]},
                               .node = node,
                               .from_float = type_from_float(workspace->kernels, node->type),
                               .parts = rows->ne[0] >= 64 && ggml_nelements(rows) >= 32768 ? 16 : 1};
-    pool_run(workspace->pool, scatter.parts, 1, scatter_rows, &scatter);
+    if (node->type == GGML_TYPE_F16 && ggml_nelements(rows) == rows->ne[1] && rows->nb[1] == sizeof(float)) {
+        scatter_values(&scatter);
+    } else {
+        pool_run(workspace->pool, scatter.parts, 1, scatter_rows, &scatter);
+    }
     return indexed_result(step, &scatter.indexed, error);
 }
 
