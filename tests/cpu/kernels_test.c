@@ -276,7 +276,10 @@ static void check_extremes(const struct kernels *kernels, enum ggml_type type) {
         memset(row, byte, row_bytes);
         read_values(type, row, weights, DEPTH);
         double sum = 0, magnitude = 0;
-        for (int i = 0; i < DEPTH; i++) sum += weights[i], magnitude += fabsf(weights[i]);
+        for (int i = 0; i < DEPTH; i++) {
+            sum += weights[i];
+            magnitude += fabsf(weights[i]);
+        }
         if (!(magnitude < 1e30 && magnitude > 1e-30)) continue;
         kernels->quant[type].interleave(row, row_bytes, 1, row_bytes, panel);
         for (size_t level = 0; level < COUNT_OF(levels); level++) {

@@ -1,5 +1,5 @@
 // The inputs of integer products. Each block of an input is its 8-bit codes, then the 32-bit words that the
-// weight type needs (a start for each span, or the sums of each two groups), then a float scale.
+// weight type needs (a start for each span, or the sums of each two groups), then the float scales.
 #pragma once
 
 #include "cpu/kernels/unpacker.h"
@@ -12,21 +12,30 @@ INLINE int min_pair_count(const struct unpacker *type) {
     return type->min_factor ? (group_count(type) + 1) / 2 : 0;
 }
 
+// How many input values share a scale.
+INLINE int input_run(const struct unpacker *type) {
+    return type->span_factor ? 32 : type->block_size;
+}
+
 INLINE size_t input_word_at(const struct unpacker *type, int index) {
     return type->block_size + (size_t)4 * index;
 }
 
-INLINE size_t input_scale_at(const struct unpacker *type) {
-    return input_word_at(type, type->offset ? type->block_size / type->span : min_pair_count(type));
+// The scale of the value at `index` in the block.
+INLINE size_t input_scale_at(const struct unpacker *type, int index) {
+    int words = type->offset ? type->block_size / type->span : min_pair_count(type);
+    return input_word_at(type, words + index / input_run(type));
 }
 
 INLINE size_t input_block_bytes(const struct unpacker *type) {
-    return input_scale_at(type) + sizeof(float);
+    return input_scale_at(type, type->block_size);
 }
 
 INLINE void quantize_block(const struct unpacker *type, const float *values, uint8_t *block) {
-    float scale = round_to_codes(values, type->block_size, block);
-    memcpy(block + input_scale_at(type), &scale, sizeof scale);
+    for (int at = 0; at < type->block_size; at += input_run(type)) {
+        float scale = round_to_codes(values + at, input_run(type), block + at);
+        memcpy(block + input_scale_at(type, at), &scale, sizeof scale);
+    }
     for (int span = 0; type->offset && span < type->block_size / type->span; span++) {
         uint32_t start = dot_start(block + (size_t)span * type->span, type->span, type->offset);
         memcpy(block + input_word_at(type, span), &start, sizeof start);

@@ -15,7 +15,7 @@ struct tile {
     int columns;
 };
 
-// An expanded block is whole vectors: the codes, the scales, the pairs of mins, and the two factors.
+// An expanded block is whole vectors: the codes, the scales, the pairs of mins, and the factors.
 INLINE int expanded_scales_at(const struct unpacker *type) {
     return type->block_size / 4;
 }
@@ -28,8 +28,12 @@ INLINE int expanded_factors_at(const struct unpacker *type) {
     return expanded_mins_at(type) + (type->mins ? min_pair_count(type) : 0);
 }
 
+INLINE int factor_count(const struct unpacker *type) {
+    return type->span_factor ? type->block_size / type->span : 1;
+}
+
 INLINE size_t expanded_block_bytes(const struct unpacker *type) {
-    return (expanded_factors_at(type) + (type->min_factor ? 2 : 1)) * VECTOR_BYTES;
+    return (expanded_factors_at(type) + factor_count(type) + (type->min_factor ? 1 : 0)) * VECTOR_BYTES;
 }
 
 INLINE vec_u block_codes(struct tile tile, const uint8_t *block, int quad) {
@@ -50,9 +54,9 @@ INLINE vec_u block_min_pair(struct tile tile, const uint8_t *block, int pair) {
     return vec_byte_pair(tile.type->mins(block, pair / 2), pair % 2);
 }
 
-INLINE vec_f block_factor(struct tile tile, const uint8_t *block) {
-    return tile.expanded ? (vec_f)word_at(block, 0, expanded_factors_at(tile.type))
-                         : tile.type->factor(block);
+INLINE vec_f block_factor(struct tile tile, const uint8_t *block, int index) {
+    if (tile.expanded) return (vec_f)word_at(block, 0, expanded_factors_at(tile.type) + index);
+    return tile.type->span_factor ? tile.type->span_factor(block, index) : tile.type->factor(block);
 }
 
 INLINE vec_f block_min_factor(struct tile tile, const uint8_t *block) {
@@ -76,15 +80,20 @@ INLINE void expand_block(const struct unpacker *type, const uint8_t *block, vec_
     if (type->mins) {
         UNROLL_LONG for (int i = 0; i < min_pair_count(type); i++) *to++ = block_min_pair(tile, block, i);
     }
-    *to++ = (vec_u)block_factor(tile, block);
+    UNROLL_LONG for (int i = 0; i < factor_count(type); i++) *to++ = (vec_u)block_factor(tile, block, i);
     if (type->min_factor) *to = (vec_u)block_min_factor(tile, block);
 }
 
 #define FOR_EACH_PANEL(tile, p) UNROLL for (int p = 0; p < (tile).panels; p++)
 #define FOR_EACH_COLUMN(tile, c) UNROLL for (int c = 0; c < (tile).columns; c++)
 
+INLINE vec_f input_scale(struct tile tile, const uint8_t *input, int index) {
+    return (vec_f)vec_broadcast(input + input_scale_at(tile.type, index));
+}
+
+// Adds to the block's integer totals or, if the span has a factor of its own, straight to the sums.
 INLINE void add_span(struct tile tile, const uint8_t *const blocks[], const uint8_t *const inputs[], int span,
-                     vec_i totals[][MAX_TILE_COLUMNS]) {
+                     vec_i totals[][MAX_TILE_COLUMNS], vec_f sums[][MAX_TILE_COLUMNS]) {
     const struct unpacker *type = tile.type;
     vec_u partials[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
     FOR_EACH_COLUMN(tile, c) {
@@ -109,7 +118,12 @@ INLINE void add_span(struct tile tile, const uint8_t *const blocks[], const uint
             vec_i scaled = !type->is_signed ? dot_finish(partials[p][c], scale)
                            : type->scales   ? (vec_i)(partials[p][c] * scale)
                                             : (vec_i)partials[p][c];
-            totals[p][c] = (vec_i)vec_pin((vec_u)totals[p][c] + (vec_u)scaled);
+            if (type->span_factor) {
+                vec_f value = vec_to_float(scaled) * block_factor(tile, blocks[p], span);
+                sums[p][c] = vec_fma(value, input_scale(tile, inputs[c], span * type->span), sums[p][c]);
+            } else {
+                totals[p][c] = (vec_i)vec_pin((vec_u)totals[p][c] + (vec_u)scaled);
+            }
         }
     }
 }
@@ -146,7 +160,7 @@ INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uin
                     prefetch(fetch.streams[s], fetch.offset + span * bytes + at);
                 }
             }
-            add_span(tile, blocks, inputs, span, totals);
+            add_span(tile, blocks, inputs, span, totals, sums);
         }
     } else {
         const int fetches = ((fetch.bytes - 1) / CACHE_LINE_BYTES + 1) * fetch.stream_count;
@@ -156,14 +170,15 @@ INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uin
                 prefetch(fetch.streams[i % fetch.stream_count],
                          fetch.offset + i / fetch.stream_count * CACHE_LINE_BYTES);
             }
-            add_span(tile, blocks, inputs, span, totals);
+            add_span(tile, blocks, inputs, span, totals, sums);
         }
     }
+    if (type->span_factor) return;
     FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) {
-        vec_f value = vec_to_float(totals[p][c]) * block_factor(tile, blocks[p]);
+        vec_f value = vec_to_float(totals[p][c]) * block_factor(tile, blocks[p], 0);
         if (type->min_factor) {
             value = vec_fma(-min_term(tile, blocks[p], inputs[c]), block_min_factor(tile, blocks[p]), value);
         }
-        sums[p][c] = vec_fma(value, (vec_f)vec_broadcast(inputs[c] + input_scale_at(type)), sums[p][c]);
+        sums[p][c] = vec_fma(value, input_scale(tile, inputs[c], 0), sums[p][c]);
     }
 }

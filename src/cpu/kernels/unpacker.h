@@ -25,6 +25,9 @@ struct unpacker {
     vec_f (*min_factor)(const uint8_t *block);       // NULL for 0, as it must be if there is an offset
     vec_u (*mins)(const uint8_t *block, int four);   // like the scales, but unsigned
 
+    // In place of the factor and scales, for a long block whose inputs need a scale for every 32 values.
+    vec_f (*span_factor)(const uint8_t *block, int span);
+
     // Turn an interleaved block into the one that the functions above read, and back; NULL if it is that one.
     void (*recode)(uint8_t *block);
     void (*restore)(uint8_t *block);

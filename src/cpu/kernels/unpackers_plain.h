@@ -1,4 +1,4 @@
-// Unpackers of the types with blocks of 32 weights, and of the 4-bit types with a table of levels.
+// Unpackers of the types with short blocks, and of the 4-bit types with a table of levels.
 #pragma once
 
 #include "cpu/kernels/unpacker.h"
@@ -8,18 +8,44 @@ INLINE vec_u swap_bits(vec_u word, int distance, uint32_t mask) {
     return word ^ differing ^ differing << distance;
 }
 
-// Moves the fifth bits of four consecutive weights to the same bit of four bytes. Its own inverse.
-INLINE void spread_fifth_bits(uint8_t *block, int offset) {
+// In a word with a bit for each weight, moves those of four consecutive weights to the same bit of four
+// bytes. Its own inverse.
+INLINE void spread_single_bits(uint8_t *block, int offset) {
     set_word_at(block, offset, 0, swap_bits(swap_bits(word_at(block, offset, 0), 14, 0xcccc), 7, 0xaa00aa));
 }
 
-INLINE vec_u fifth_bits(const uint8_t *block, int offset, int quad) {
-    return bits(word_at(block, offset, 0), quad % 2 * 4 + quad / 2, 1, 4);
+INLINE vec_u single_bits(const uint8_t *block, int offset, int quad, int to) {
+    return bits(word_at(block, offset, quad / 8), quad % 2 * 4 + quad % 8 / 2, 1, to);
 }
 
 INLINE vec_f minus_second_half(const uint8_t *block) {
     return -half_at(block, 2);
 }
+
+INLINE vec_u q1_0_codes(const uint8_t *block, int quad) {
+    return single_bits(block, 2, quad, 1);
+}
+
+INLINE vec_f q1_0_factor(const uint8_t *block, int span) {
+    (void)span;
+    return first_half(block);
+}
+
+INLINE void q1_0_recode(uint8_t *block) {
+    for (int word = 0; word < 4; word++) spread_single_bits(block, 2 + 4 * word);
+}
+
+static const struct unpacker q1_0 = {
+    .block = {18, 2, 4},
+    .block_size = 128,
+    .group_size = 32,
+    .span = 32,
+    .offset = 1,
+    .codes = q1_0_codes,
+    .span_factor = q1_0_factor,
+    .recode = q1_0_recode,
+    .restore = q1_0_recode,
+};
 
 INLINE vec_u q4_0_codes(const uint8_t *block, int quad) {
     return planes(block, 2, 16, 4, quad, 0);
@@ -50,11 +76,11 @@ static const struct unpacker q4_1 = {
 };
 
 INLINE vec_u q5_0_codes(const uint8_t *block, int quad) {
-    return planes(block, 6, 16, 4, quad, 0) | fifth_bits(block, 2, quad);
+    return planes(block, 6, 16, 4, quad, 0) | single_bits(block, 2, quad, 4);
 }
 
 INLINE void q5_0_recode(uint8_t *block) {
-    spread_fifth_bits(block, 2);
+    spread_single_bits(block, 2);
 }
 
 static const struct unpacker q5_0 = {
@@ -70,11 +96,11 @@ static const struct unpacker q5_0 = {
 };
 
 INLINE vec_u q5_1_codes(const uint8_t *block, int quad) {
-    return planes(block, 8, 16, 4, quad, 0) | fifth_bits(block, 4, quad);
+    return planes(block, 8, 16, 4, quad, 0) | single_bits(block, 4, quad, 4);
 }
 
 INLINE void q5_1_recode(uint8_t *block) {
-    spread_fifth_bits(block, 4);
+    spread_single_bits(block, 4);
 }
 
 static const struct unpacker q5_1 = {
@@ -163,4 +189,25 @@ static const struct unpacker mxfp4 = {
     .offset = 12,
     .codes = mxfp4_codes,
     .factor = mxfp4_factor,
+};
+
+INLINE vec_u nvfp4_codes(const uint8_t *block, int quad) {
+    return vec_look_up(mxfp4_levels, planes(block, 4, 8, 4, quad, 0));
+}
+
+// Half of an unsigned E4M3 float. ggml reads 0x7f, its NaN, as zero.
+INLINE vec_f nvfp4_factor(const uint8_t *block, int span) {
+    vec_i byte = (vec_i)(word_at(block, 0, 0) >> 8 * span & 0xff), magnitude = byte & 0x7f;
+    vec_f normal = (vec_f)((magnitude + (119 << 3)) << 20 & (byte != 0x7f));
+    return vec_select(magnitude < 8, vec_to_float(magnitude) * 0x1p-10f, normal);
+}
+
+static const struct unpacker nvfp4 = {
+    .block = {36, 0, 9},
+    .block_size = 64,
+    .group_size = 16,
+    .span = 16,
+    .offset = 12,
+    .codes = nvfp4_codes,
+    .span_factor = nvfp4_factor,
 };

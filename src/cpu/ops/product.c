@@ -6,10 +6,10 @@
 #define GRAIN_WEIGHT_BYTES (32 * KIB)
 #define GRAIN_INPUT_VALUES 16384
 
-// A matrix is cut into parts of about this many panels' rows. Rows pass through the staging in larger sets.
+// A matrix is cut into parts of about this many panels' rows. Rows that are not laid out pass through the
+// staging, enough panels at a time for every stream.
 #define PART_PANELS 2
 #define STAGED_PANELS 4
-#define STAGED_FLOAT_ROWS 16
 
 struct group {
     const uint8_t *matrix;
@@ -44,17 +44,13 @@ bool product_accepts(const struct kernels *kernels, const struct ggml_tensor *we
     if (!tensor_has_rows(weights) || !tensor_has_rows(inputs) || !tensor_has_float_rows(outputs))
         return false;
     if (weights->ne[0] != inputs->ne[0] || weights->ne[1] != outputs->ne[0]) return false;
-    bool is_float_pair = inputs->type == weights->type && !ggml_is_quantized(inputs->type);
-    if (!type_to_float(kernels, weights->type) || !(inputs->type == GGML_TYPE_F32 || is_float_pair))
-        return false;
-    size_t float_bytes = weights->ne[0] * sizeof(float);
     if (kernels->quant[weights->type].multiply) {
         size_t panel_bytes = ggml_row_size(weights->type, weights->ne[0]) * kernels->lanes;
-        return STAGED_PANELS * panel_bytes <= THREAD_STAGING_BYTES;
+        return inputs->type == GGML_TYPE_F32 && STAGED_PANELS * panel_bytes <= THREAD_STAGING_BYTES &&
+               kernels->quant[weights->type].input_bytes(weights->ne[0]) <= INPUTS_BYTES;
     }
-    if (kernels->floats[weights->type].multiply)
-        return inputs->type == GGML_TYPE_F32 || float_bytes <= INPUTS_BYTES;
-    return STAGED_FLOAT_ROWS * float_bytes <= THREAD_STAGING_BYTES;
+    bool converts = inputs->type == weights->type && weights->ne[0] * sizeof(float) <= INPUTS_BYTES;
+    return kernels->floats[weights->type].multiply && (inputs->type == GGML_TYPE_F32 || converts);
 }
 
 struct product *product_begin(const struct workspace *workspace, const struct step *step) {
@@ -117,32 +113,24 @@ static void prepare_inputs(void *context, int64_t first, int64_t end, int thread
     }
 }
 
-// For the rows from `first_row` on, which no kernel reads as they are. They go through the staging, as panels
-// if the type has integer kernels and as floats if not.
+// For the quantised rows from `first_row` on, which are in the standard layout.
 static void multiply_staged(const struct product *product, const struct product_job *job, int64_t first_row,
                             uint8_t *staging) {
-    const struct kernels *kernels = product->workspace->kernels;
-    enum ggml_type type = product->weights->type;
-    int64_t set_rows = product->quant ? STAGED_PANELS * kernels->lanes : STAGED_FLOAT_ROWS;
+    int lanes = product->workspace->kernels->lanes, set_rows = STAGED_PANELS * lanes;
     struct parts sets = parts_of(job->parts, (job->row_count - first_row + set_rows - 1) / set_rows);
     struct product_job staged = *job;
     staged.weights = staging;
-    staged.row_stride = product->quant ? ggml_row_size(type, job->depth) : job->depth * sizeof(float);
+    staged.row_stride = ggml_row_size(product->weights->type, job->depth);
     staged.parts = ALL_PARTS;
     for (int64_t set = sets.first; set < sets.end; set++) {
         staged.first_row = first_row + set * set_rows;
         staged.row_count = MIN(set_rows, job->row_count - staged.first_row);
-        for (int64_t row = 0; row < staged.row_count; row += product->quant ? kernels->lanes : 1) {
-            const uint8_t *from = job->weights + (staged.first_row + row) * job->row_stride;
-            void *to = staging + row * staged.row_stride;
-            if (product->quant) {
-                int count = (int)MIN(kernels->lanes, staged.row_count - row);
-                product->quant->interleave(from, job->row_stride, count, staged.row_stride, to);
-            } else {
-                type_to_float(kernels, type)(from, to, job->depth);
-            }
+        for (int64_t row = 0; row < staged.row_count; row += lanes) {
+            product->quant->interleave(job->weights + (staged.first_row + row) * job->row_stride,
+                                       job->row_stride, (int)MIN(lanes, staged.row_count - row),
+                                       staged.row_stride, staging + row * staged.row_stride);
         }
-        (product->quant ? product->quant->multiply : kernels->floats[GGML_TYPE_F32].multiply)(&staged);
+        product->quant->multiply(&staged);
     }
 }
 
@@ -159,12 +147,12 @@ static void multiply_group(const struct product *product, const struct group *gr
                               .outputs = product->outputs + group->first_column,
                               .parts = parts,
                               .scratch = scratch->product};
-    if (!product->quant && kernels->floats[weights->type].multiply) {
+    if (!product->quant) {
         kernels->floats[weights->type].multiply(&job);
         return;
     }
     struct product_job laid = job;
-    laid.row_count = product->quant && product->is_laid ? job.row_count - job.row_count % kernels->lanes : 0;
+    laid.row_count = product->is_laid ? job.row_count - job.row_count % kernels->lanes : 0;
     if (laid.row_count > 0) product->quant->multiply(&laid);
     if (laid.row_count < job.row_count) multiply_staged(product, &job, laid.row_count, scratch->staging);
 }
