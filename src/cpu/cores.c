@@ -28,18 +28,22 @@ static void read_numbers(const char *folder, const char *name, long long numbers
 
 // A core goes by the number of its first hardware thread.
 static int physical_cores(void) {
-    cpu_set_t allowed, cores;
+    cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return online_processors();
-    CPU_ZERO(&cores);
+    bool is_counted[CPU_SETSIZE] = {false};
+    int count = 0;
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, &allowed)) continue;
         char folder[64];
         long long siblings[2];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
         read_numbers(folder, "thread_siblings_list", siblings);
-        CPU_SET(access(folder, F_OK) == 0 ? siblings[0] : cpu, &cores);
+        long long core = access(folder, F_OK) == 0 ? siblings[0] : cpu;
+        if (core < 0 || core >= CPU_SETSIZE) continue;
+        count += !is_counted[core];
+        is_counted[core] = true;
     }
-    return CPU_COUNT(&cores);
+    return count;
 }
 
 static int folder_cpu_limit(const char *folder) {
@@ -61,7 +65,8 @@ static int cgroup_cpu_limit(void) {
     int limit = INT_MAX;
     char line[PATH_MAX / 2], folder[PATH_MAX];
     while (fgets(line, sizeof line, file)) {
-        line[strcspn(line, "\n")] = '\0';
+        char *newline = strchr(line, '\n');
+        if (newline) *newline = '\0';
         const char *group = strstr(line, ":/");
         bool is_unified = strncmp(line, "0::", 3) == 0;
         if (!group || !(is_unified || strstr(line, ":cpu,") || strstr(line, ":cpu:"))) continue;

@@ -15,14 +15,14 @@ INLINE int small_field_bytes(const struct unpacker *type) {
     return type->block.words_at == 1 ? 1 : 2;
 }
 
+INLINE int all_small_bytes(const struct unpacker *type) {
+    return type->block.bytes - 4 * type->block.word_count;
+}
+
 // The offset of the small field that has `index` bytes of small fields before it.
 INLINE size_t small_field_at(const struct unpacker *type, int index) {
     return index < type->block.words_at ? index : index + 4 * type->block.word_count;
 }
-
-#define FOR_EACH_SMALL_FIELD(type, index)                                                                    \
-    for (int index = 0; (index) < (type)->block.bytes - 4 * (type)->block.word_count;                        \
-         (index) += small_field_bytes(type))
 
 INLINE void interleave(const struct unpacker *type, const uint8_t *first, size_t row_stride, int row_count,
                        size_t row_bytes, uint8_t *panel) {
@@ -37,7 +37,7 @@ INLINE void interleave(const struct unpacker *type, const uint8_t *first, size_t
             vec_gather_words(rows, at + offset, words);
             UNROLL for (int i = 0; i < 4; i++) set_word_at(block, (int)offset, i, words[i]);
         }
-        FOR_EACH_SMALL_FIELD(type, index) {
+        for (int index = 0; index < all_small_bytes(type); index += small_field_bytes(type)) {
             size_t offset = small_field_at(type, index);
             UNROLL for (size_t lane = 0; lane < LANES; lane++) {
                 memcpy(block + offset * LANES + lane * width, rows[lane] + at + offset, width);
@@ -63,7 +63,7 @@ INLINE void extract(const struct unpacker *type, const uint8_t *panel, size_t ro
             for (int word = 0; word < type->block.word_count; word++, offset += 4) {
                 memcpy(to + offset, block + offset * LANES + lane * 4, 4);
             }
-            FOR_EACH_SMALL_FIELD(type, index) {
+            for (int index = 0; index < all_small_bytes(type); index += small_field_bytes(type)) {
                 offset = small_field_at(type, index);
                 memcpy(to + offset, block + offset * LANES + lane * width, width);
             }

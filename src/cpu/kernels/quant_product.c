@@ -6,16 +6,14 @@
 #include "cpu/kernels/unpackers_plain.h"
 
 // X(ggml type, unpacker)
-#define FOR_EACH_UNPACKER(X)                                                                                 \
-    X(Q4_0, q4_0)                                                                                            \
-    X(Q4_1, q4_1)                                                                                            \
-    X(Q5_0, q5_0)                                                                                            \
-    X(Q5_1, q5_1)                                                                                            \
-    X(Q8_0, q8_0)                                                                                            \
-    X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) X(TQ1_0, tq1_0) X(TQ2_0, tq2_0)    \
-        X(IQ1_S, iq1_s) X(IQ1_M, iq1_m) X(IQ2_XXS, iq2_xxs) X(IQ2_XS, iq2_xs) X(IQ2_S, iq2_s)                \
-            X(IQ3_XXS, iq3_xxs) X(IQ3_S, iq3_s) X(IQ4_NL, iq4_nl) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)          \
-                X(NVFP4, nvfp4) X(Q1_0, q1_0)
+// clang-format off
+#define FOR_EACH_UNPACKER(X) \
+    X(Q1_0, q1_0) X(Q4_0, q4_0) X(Q4_1, q4_1) X(Q5_0, q5_0) X(Q5_1, q5_1) X(Q8_0, q8_0) \
+    X(IQ4_NL, iq4_nl) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4) X(NVFP4, nvfp4) \
+    X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) X(TQ1_0, tq1_0) X(TQ2_0, tq2_0) \
+    X(IQ1_S, iq1_s) X(IQ1_M, iq1_m) X(IQ2_XXS, iq2_xxs) X(IQ2_XS, iq2_xs) X(IQ2_S, iq2_s) \
+    X(IQ3_XXS, iq3_xxs) X(IQ3_S, iq3_s)
+// clang-format on
 
 // From this many columns on, it pays to expand the weights, a piece at a time that stays in the cache.
 #define EXPAND_FROM_COLUMNS 8
@@ -63,19 +61,19 @@ INLINE void multiply_direct(const struct unpacker *type, int columns, const stru
     vec_f sums[STREAMS][MAX_TILE_COLUMNS];
     UNROLL for (int s = 0; s < STREAMS; s++) {
         streams[s] = panel_at(job, first + s * step);
-        FOR_EACH_COLUMN(tile, c) sums[s][c] = (vec_f){0};
+        FOR_EACH_COLUMN(tile) sums[s][c] = (vec_f){0};
     }
-    FOR_EACH_COLUMN(tile, c) inputs[c] = input_at(job, column + c);
+    FOR_EACH_COLUMN(tile) inputs[c] = input_at(job, column + c);
     size_t at = 0;
     for (int64_t left = job->depth; left > 0; left -= type->block_size, at += block_bytes) {
         struct fetch fetch = {streams, at + STREAM_AHEAD_BYTES, STREAMS, turn_bytes};
         KEEP_LOOP for (int s = 0; s < STREAMS; s += tile.panels, fetch.offset += turn_bytes) {
             const uint8_t *blocks[MAX_TILE_PANELS];
-            FOR_EACH_PANEL(tile, p) blocks[p] = streams[s + p] + at;
-            FOR_EACH_COLUMN(tile, c) inputs[c] = opaque(inputs[c]);
+            FOR_EACH_PANEL(tile) blocks[p] = streams[s + p] + at;
+            FOR_EACH_COLUMN(tile) inputs[c] = opaque(inputs[c]);
             add_block(tile, blocks, inputs, fetch, sums + s);
         }
-        FOR_EACH_COLUMN(tile, c) inputs[c] += input_block_bytes(type);
+        FOR_EACH_COLUMN(tile) inputs[c] += input_block_bytes(type);
     }
     store_sums(job, first, step, STREAMS, column, columns, sums);
 }
@@ -135,20 +133,20 @@ INLINE void multiply_piece(const struct unpacker *type, const struct product_job
     int index = column / tile.columns;
     struct fetch fetch = {streams, 0, tile.panels, type->block.bytes * LANES / 2};
     if (index == 1) fetch.offset = piece->block_count * fetch.bytes;
-    FOR_EACH_PANEL(tile, p) streams[p] = index < 2 ? next->weights[p] : expanded;
-    FOR_EACH_COLUMN(tile, c)
+    FOR_EACH_PANEL(tile) streams[p] = index < 2 ? next->weights[p] : expanded;
+    FOR_EACH_COLUMN(tile)
     inputs[c] = input_at(job, column + c) + piece->first_block * input_block_bytes(type);
     vec_f sums[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
     vec_f(*carried)[MAX_TILE_COLUMNS] = expansion->carried[piece->is_last && !piece->first_block ? 0 : index];
-    FOR_EACH_PANEL(tile, p)
-    FOR_EACH_COLUMN(tile, c) sums[p][c] = piece->first_block ? carried[p][c] : (vec_f){0};
+    FOR_EACH_PANEL(tile)
+    FOR_EACH_COLUMN(tile) sums[p][c] = piece->first_block ? carried[p][c] : (vec_f){0};
     for (int64_t block = 0; block < piece->block_count; block++, fetch.offset += fetch.bytes) {
-        FOR_EACH_PANEL(tile, p) blocks[p] = expanded + p * expanded_block_bytes(type);
+        FOR_EACH_PANEL(tile) blocks[p] = expanded + p * expanded_block_bytes(type);
         add_block(tile, blocks, inputs, fetch, sums);
         expanded += tile.panels * expanded_block_bytes(type);
-        FOR_EACH_COLUMN(tile, c) inputs[c] += input_block_bytes(type);
+        FOR_EACH_COLUMN(tile) inputs[c] += input_block_bytes(type);
     }
-    FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) carried[p][c] = sums[p][c];
+    FOR_EACH_PANEL(tile) FOR_EACH_COLUMN(tile) carried[p][c] = sums[p][c];
     if (piece->is_last) store_sums(job, piece->panel, 1, tile.panels, column, tile.columns, carried);
 }
 

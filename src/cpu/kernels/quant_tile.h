@@ -84,8 +84,9 @@ INLINE void expand_block(const struct unpacker *type, const uint8_t *block, vec_
     if (type->min_factor) *to = (vec_u)block_min_factor(tile, block);
 }
 
-#define FOR_EACH_PANEL(tile, p) UNROLL for (int p = 0; p < (tile).panels; p++)
-#define FOR_EACH_COLUMN(tile, c) UNROLL for (int c = 0; c < (tile).columns; c++)
+// They declare `p` and `c`.
+#define FOR_EACH_PANEL(tile) UNROLL for (int p = 0; p < (tile).panels; p++)
+#define FOR_EACH_COLUMN(tile) UNROLL for (int c = 0; c < (tile).columns; c++)
 
 INLINE vec_f input_scale(struct tile tile, const uint8_t *input, int index) {
     return (vec_f)vec_broadcast(input + input_scale_at(tile.type, index));
@@ -96,25 +97,25 @@ INLINE void add_span(struct tile tile, const uint8_t *const blocks[], const uint
                      vec_i totals[][MAX_TILE_COLUMNS], vec_f sums[][MAX_TILE_COLUMNS]) {
     const struct unpacker *type = tile.type;
     vec_u partials[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
-    FOR_EACH_COLUMN(tile, c) {
+    FOR_EACH_COLUMN(tile) {
         vec_u start = type->offset ? vec_broadcast(inputs[c] + input_word_at(type, span)) : (vec_u){0};
-        FOR_EACH_PANEL(tile, p) partials[p][c] = start;
+        FOR_EACH_PANEL(tile) partials[p][c] = start;
     }
     UNROLL for (int i = 0; i < type->span / 4; i++) {
         int quad = span * (type->span / 4) + i;
         vec_u codes[MAX_TILE_PANELS];
-        FOR_EACH_PANEL(tile, p) codes[p] = block_codes(tile, blocks[p], quad);
-        FOR_EACH_COLUMN(tile, c) {
+        FOR_EACH_PANEL(tile) codes[p] = block_codes(tile, blocks[p], quad);
+        FOR_EACH_COLUMN(tile) {
             vec_u four = vec_broadcast(inputs[c] + (size_t)4 * quad);
-            FOR_EACH_PANEL(tile, p) {
+            FOR_EACH_PANEL(tile) {
                 partials[p][c] = vec_pin(type->is_signed ? partials[p][c] + (vec_u)dot_signed(codes[p], four)
                                                          : dot_add(partials[p][c], codes[p], four));
             }
         }
     }
-    FOR_EACH_PANEL(tile, p) {
+    FOR_EACH_PANEL(tile) {
         vec_u scale = block_scale(tile, blocks[p], span * type->span / type->group_size);
-        FOR_EACH_COLUMN(tile, c) {
+        FOR_EACH_COLUMN(tile) {
             vec_i scaled = !type->is_signed ? dot_finish(partials[p][c], scale)
                            : type->scales   ? (vec_i)(partials[p][c] * scale)
                                             : (vec_i)partials[p][c];
@@ -150,7 +151,7 @@ INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uin
     const struct unpacker *type = tile.type;
     const int spans = type->block_size / type->span;
     vec_i totals[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
-    FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) totals[p][c] = (vec_i){0};
+    FOR_EACH_PANEL(tile) FOR_EACH_COLUMN(tile) totals[p][c] = (vec_i){0};
     if (tile.expanded) {
         // Unrolled, this loop runs slower: fetching its instructions becomes the limit.
         KEEP_LOOP for (int span = 0; span < spans; span++) {
@@ -174,7 +175,7 @@ INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uin
         }
     }
     if (type->span_factor) return;
-    FOR_EACH_PANEL(tile, p) FOR_EACH_COLUMN(tile, c) {
+    FOR_EACH_PANEL(tile) FOR_EACH_COLUMN(tile) {
         vec_f value = vec_to_float(totals[p][c]) * block_factor(tile, blocks[p], 0);
         if (type->min_factor) {
             value = vec_fma(-min_term(tile, blocks[p], inputs[c]), block_min_factor(tile, blocks[p]), value);

@@ -10,6 +10,7 @@
 #define PASTE(a, b) PASTE_(a, b)
 #define OF_THIS_SET(name) PASTE(INSTRUCTION_SET, name)
 
+extern const struct kernels OF_THIS_SET(kernels);
 extern const struct quant_kernels OF_THIS_SET(quant_kernels)[GGML_TYPE_COUNT];
 extern const struct float_kernels OF_THIS_SET(float_kernels)[GGML_TYPE_COUNT];
 extern const struct row_kernels OF_THIS_SET(row_kernels);
@@ -97,7 +98,7 @@ INLINE vec_f vec_abs(vec_f values) {
 // Rounds a multiple of 32 values to 8-bit codes. Returns their scale, which is not finite if a value is not.
 INLINE float round_to_codes(const float *values, int count, uint8_t *codes) {
     vec_f peaks[2] = {{0}, {0}};
-    vec_u poison = {0};
+    vec_u poison = {0}; // zeros of either sign, unless a NaN or an infinity passes
     for (int at = 0; at < count; at += 2 * LANES) {
         UNROLL for (int i = 0; i < 2; i++) peaks[i] =
             vec_max(peaks[i], vec_abs(vec_load(values + at + i * LANES)));
@@ -108,7 +109,7 @@ INLINE float round_to_codes(const float *values, int count, uint8_t *codes) {
         vec_i rounded[32 / LANES];
         UNROLL for (int i = 0; i < 32 / LANES; i++) {
             vec_f scaled = vec_load(values + at + i * LANES) * inverse;
-            poison |= (vec_u)(scaled - scaled);
+            poison |= (vec_u)(scaled * 0.0f);
             rounded[i] = vec_round(scaled);
         }
         vec_store_codes(codes + at, rounded);
