@@ -113,6 +113,9 @@ struct ggml_backend_reg {
     void *context;
 };
 
+// What ggml calls in a plugin.
+__attribute__((visibility("default"))) ggml_backend_reg_t ggml_backend_init(void);
+
 struct ggml_cgraph {
     int capacity;
     int node_count;

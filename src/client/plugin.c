@@ -135,8 +135,6 @@ static void set_up_or_end(void) {
     failure_end_program();
 }
 
-__attribute__((visibility("default"))) ggml_backend_reg_t ggml_backend_init(void);
-
 ggml_backend_reg_t ggml_backend_init(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up_or_end);

@@ -22,6 +22,7 @@ __attribute__((constructor)) static void load_plugin(void) {
                "Caravan");
     }
     // This also runs the constructors of ggml's own libraries, should the loader have put ours first.
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): ggml is about to load the same path
     if (!dlopen(plugin, RTLD_NOW | RTLD_LOCAL)) refuse(dlerror());
     load_backends();
 }

@@ -120,11 +120,12 @@ void digest_cache_prune(int64_t unused_ns) {
     DIR *folder =
         folder_path(FOLDER_CACHE, DIGEST_CACHE_FOLDER, path, &error) == STATUS_OK ? opendir(path) : NULL;
     if (!folder) return;
-    for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder)) {
+    int place = dirfd(folder);
+    for (const struct dirent *entry = readdir(folder); entry && place >= 0; entry = readdir(folder)) {
         struct stat facts;
-        if (fstatat(dirfd(folder), entry->d_name, &facts, 0) || !S_ISREG(facts.st_mode)) continue;
+        if (fstatat(place, entry->d_name, &facts, 0) || !S_ISREG(facts.st_mode)) continue;
         if (!unused_ns || clock_wall_ns() - timespec_ns(facts.st_mtim) > unused_ns)
-            unlinkat(dirfd(folder), entry->d_name, 0);
+            unlinkat(place, entry->d_name, 0);
     }
     closedir(folder);
 }

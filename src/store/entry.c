@@ -146,11 +146,12 @@ void shelf_list(const struct shelf *shelf, struct listing *listing) {
         snprintf(name, sizeof name, "%02x", first_byte);
         DIR *folder = opendir(shelf_file(shelf, name).text);
         if (!folder) continue;
-        for (const struct dirent *file = readdir(folder); file; file = readdir(folder)) {
+        int place = dirfd(folder);
+        for (const struct dirent *file = readdir(folder); file && place >= 0; file = readdir(folder)) {
             struct listed_entry entry;
             struct stat facts;
             if (!digest_parse(file->d_name, &entry.digest) || entry.digest.bytes[0] != first_byte) continue;
-            if (fstatat(dirfd(folder), file->d_name, &facts, 0) || !S_ISREG(facts.st_mode)) continue;
+            if (fstatat(place, file->d_name, &facts, 0) || !S_ISREG(facts.st_mode)) continue;
             entry.file_bytes = (uint64_t)facts.st_size;
             entry.used_ns = timespec_ns(facts.st_mtim);
             // An entry stamped by a clock that has since been set back would otherwise never grow old.

@@ -16,9 +16,10 @@ static bool describe(char *line, uintptr_t address, size_t size, struct mapping 
     line = strchr(line + 1, ' ');
     if (!line) return false;
     mapping->inode = strtoull(line, &line, 10);
-    line += strspn(line, " ");
+    line = strchr(line, '/');
+    if (!line) return false;
     snprintf(mapping->path, sizeof mapping->path, "%.*s", (int)strcspn(line, "\n"), line);
-    return *line == '/';
+    return true;
 }
 
 bool mapping_find(const void *bytes, size_t size, struct mapping *mapping) {

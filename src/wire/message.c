@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#define FIELD_BYTES 8
+
 #define MESSAGE_FORMAT(name, member, has_payload)                                                            \
-    {#name, sizeof(((struct message *)0)->member) / sizeof(uint64_t), has_payload},
+    {#name, sizeof(((struct message *)0)->member) / FIELD_BYTES, has_payload},
 
 static const struct {
     const char *name;

@@ -162,7 +162,7 @@ status collective_sum(struct device *device, const struct message *command, stru
     }
     scratch->size = 0;
     sum.total = (float *)write_span(scratch, 3 * CHUNK_BYTES);
-    sum.term = sum.total + CHUNK_BYTES / sizeof(float);
+    sum.term = (float *)(scratch->data + CHUNK_BYTES);
     sum.narrowed = scratch->data + 2 * CHUNK_BYTES;
     struct region whole;
     TRY(device_region(device, command->sum.at, command->sum.size, &whole, error));

@@ -41,7 +41,7 @@ static status mirror_operand(struct device *device, struct stand_in *stand_in, i
     copy->buffer = NULL;
     if (ggml_is_empty(original)) return STATUS_OK;
     for (int i = 0; i < index && !copy->buffer; i++) {
-        if (stand_in->mirrors[i] && stand_in->originals[i]->buffer == original->buffer)
+        if (stand_in->originals[i] && stand_in->originals[i]->buffer == original->buffer)
             copy->buffer = stand_in->mirrors[i];
     }
     if (!copy->buffer) {

@@ -30,9 +30,13 @@ void session_fail(const struct error *error) {
     if (session.client) session_report_failure();
 }
 
+static _Noreturn void sleep_forever(void) {
+    for (;;) pause();
+}
+
 static _Noreturn void stop_thread(void) {
     hub_unlock(session.hub);
-    for (;;) pause();
+    sleep_forever();
 }
 
 void session_abandon(const struct error *error) {
@@ -62,7 +66,9 @@ struct lease_answer session_lease(size_t device, int64_t change_bytes) {
     pthread_mutex_lock(&lock);
     if (!descriptor_send(LEASE_SOCKET, &request, sizeof request, -1) ||
         !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
-        for (;;) pause(); // the session or its supervisor is ending, and another thread sees to the exit
+        // The session or its supervisor is ending, and another thread sees to the exit. Any answer would be
+        // made up.
+        if (change_bytes >= 0) sleep_forever();
     }
     pthread_mutex_unlock(&lock);
     return answer;

@@ -48,7 +48,8 @@ class Store:
 
 
 def load(lab, workers, model, *options):
-    """Recites, waits for the sessions to end, and returns the result. Digests are kept only of a settled file."""
+    """Recites, waits for the sessions to end, and returns the result."""
+    # Digests are kept only of a file that has settled.
     poll(lambda: time.time() - model.path.stat().st_ctime > 0.1)
     result = model.recite(lab, workers, *options)
     for worker in workers:
