@@ -1,11 +1,11 @@
 // How many threads are worth running. Only Linux tells more than the count of processors.
 #include "base/alloc.h"
+#include "base/cgroup.h"
 #include "cpu/engine.h"
 
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 static int online_processors(void) {
@@ -46,7 +46,8 @@ static int physical_cores(void) {
     return count;
 }
 
-static int folder_cpu_limit(const char *folder) {
+static void apply_group_limit(const char *folder, void *context) {
+    int *count = context;
     long long quota[2], period[2];
     read_numbers(folder, "cpu.max", quota);
     if (quota[0] <= 0) {
@@ -54,37 +55,13 @@ static int folder_cpu_limit(const char *folder) {
         read_numbers(folder, "cpu.cfs_period_us", period);
         quota[1] = period[0];
     }
-    if (quota[0] <= 0 || quota[1] <= 0) return INT_MAX;
-    return (int)MIN((quota[0] + quota[1] - 1) / quota[1], INT_MAX);
-}
-
-// The tightest limit from this process's cgroup up to the root, in either version of cgroups.
-static int cgroup_cpu_limit(void) {
-    FILE *file = fopen("/proc/self/cgroup", "re");
-    if (!file) return INT_MAX;
-    int limit = INT_MAX;
-    char line[PATH_MAX / 2], folder[PATH_MAX];
-    while (fgets(line, sizeof line, file)) {
-        char *newline = strchr(line, '\n');
-        if (newline) *newline = '\0';
-        const char *group = strstr(line, ":/");
-        bool is_unified = strncmp(line, "0::", 3) == 0;
-        if (!group || !(is_unified || strstr(line, ":cpu,") || strstr(line, ":cpu:"))) continue;
-        const char *root = is_unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
-        snprintf(folder, sizeof folder, "%s%s/", root, group + 1);
-        for (char *slash; (slash = strrchr(folder + strlen(root), '/'));) {
-            *slash = '\0';
-            int here = folder_cpu_limit(folder);
-            limit = MIN(limit, here);
-        }
-    }
-    fclose(file);
-    return limit;
+    if (quota[0] > 0 && quota[1] > 0) *count = (int)MIN((quota[0] + quota[1] - 1) / quota[1], *count);
 }
 
 int engine_default_thread_count(void) {
-    int cores = physical_cores(), limit = cgroup_cpu_limit();
-    return MAX(MIN(cores, limit), 1);
+    int count = physical_cores();
+    cgroup_visit("cpu", apply_group_limit, &count);
+    return MAX(count, 1);
 }
 #else
 int engine_default_thread_count(void) {
