@@ -7,6 +7,8 @@ BIN := .deps/bin
 PYTHON := $(BIN)/python
 DEPS := .deps/.installed
 LINT_DEPS := .deps/envs/lint/.installed
+# macOS has the verbs headers in its SDK.
+VERBS_DEPS := $(if $(filter Linux,$(shell uname)),.deps/envs/verbs/.installed)
 VULKAN_DEPS := .deps/envs/vulkan/.installed
 
 .PHONY: build compiler configure demo test bench accuracy format tidy lint clean help
@@ -45,7 +47,7 @@ clean: ## Remove what was built; keep .deps/ and .models/
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
-configure: $(DEPS)
+configure: $(DEPS) $(VERBS_DEPS)
 	@$(BIN)/cmake -S . -B "$(BUILD)" -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
 		-DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCARAVAN_SANITIZE=$(or $(SANITIZE),0) \
 		-DCARAVAN_WERROR=$(or $(WERROR),0) >/dev/null

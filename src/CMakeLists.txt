@@ -1,6 +1,8 @@
-# One static library per folder. A folder links only folders listed before it.
+# One static library per folder. A folder links only folders listed before it. Files named *_linux.c and
+# *_macos.c are built for that system alone.
 function(caravan_folder name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.c)
+  list(FILTER sources EXCLUDE REGEX "_${FOREIGN_SYSTEM}\\.c$")
   add_library(caravan_${name} STATIC ${sources})
   target_link_libraries(caravan_${name} PUBLIC ${ARGN})
 endfunction()
@@ -8,7 +10,7 @@ endfunction()
 caravan_folder(base ggml_api Threads::Threads m)
 add_subdirectory(cpu)
 caravan_folder(wire caravan_base)
-caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto)
+caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto verbs_api ${CMAKE_DL_LIBS})
 caravan_folder(store caravan_wire OpenSSL::Crypto)
 target_include_directories(caravan_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 caravan_folder(worker caravan_link caravan_store caravan_cpu)

@@ -5,6 +5,7 @@
 #include "cli/command.h"
 #include "cpu/engine.h"
 #include "link/address.h"
+#include "link/handshake.h"
 #include "link/key.h"
 #include "worker/spawn.h"
 
@@ -111,10 +112,12 @@ static status read_options(struct launch *launch, int count, char **arguments, s
     static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
                                                  {"rpc", required_argument, NULL, 'r'},
                                                  {"local", required_argument, NULL, 'l'},
+                                                 {"trusted-fabric", no_argument, NULL, 't'},
                                                  {0}};
     for (int option = 0; option != -1;) {
         TRY(command_next_option(&run_command, count, arguments, "", long_options, &option, error));
         if (option == 'r') add_workers(launch, optarg);
+        if (option == 't') setenv(TRUST_VARIABLE, "1", 1);
         if (option == 'l') TRY(parse_number("--local", optarg, 0, MAX_DEVICES, &launch->local_count, error));
     }
     if (optind == count) return FAIL(error, STATUS_INVALID, "no program is named; see `caravan run --help`");
@@ -165,7 +168,8 @@ const struct command run_command = {
         "usage: caravan run [--rpc HOST:PORT,..] [--local N] -- PROGRAM [ARG..]\n\n"
         "Runs any llama.cpp program, which sees the workers' devices as RPC0, RPC1, ...\n\n"
         "  --rpc HOST:PORT,..   workers, in split order; the port defaults to 50052\n"
-        "  --local N            add N workers that share this machine's CPU, for this run\n\n"
+        "  --local N            add N workers that share this machine's CPU, for this run\n"
+        "  --trusted-fabric     do not encrypt RDMA to workers that also have this option\n\n"
         "--rpc may also stand among PROGRAM's arguments. Without it, LLAMA_ARG_RPC or CARAVAN_RPC is used.\n"
         "The exit status is PROGRAM's.\n",
     .run = run,

@@ -3,10 +3,12 @@
 #include "base/parse.h"
 #include "cli/command.h"
 #include "cpu/engine.h"
+#include "link/handshake.h"
 #include "worker/spawn.h"
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define MAX_THREADS 512
@@ -17,6 +19,7 @@ enum {
     OPTION_CACHE_DIR,
     OPTION_CACHE_SIZE,
     OPTION_MODELS,
+    OPTION_TRUSTED_FABRIC,
     OPTION_LIFELINE
 };
 
@@ -70,6 +73,9 @@ static status apply(struct worker_options *options, int option, const char *valu
     case OPTION_MODELS:
         snprintf(options->storage.models, sizeof options->storage.models, "%s", value);
         return command_check_folder("--models", value, error);
+    case OPTION_TRUSTED_FABRIC:
+        setenv(TRUST_VARIABLE, "1", 1);
+        break;
     case OPTION_LIFELINE:
         host_name_process("caravan");
         options->lifeline = FIRST_PASSED_SOCKET;
@@ -95,6 +101,7 @@ static status run(int count, char **arguments, struct error *error) {
         {"cache-size", required_argument, NULL, OPTION_CACHE_SIZE},
         {"models", required_argument, NULL, OPTION_MODELS},
         {"cpu-engine", required_argument, NULL, OPTION_CPU_ENGINE},
+        {"trusted-fabric", no_argument, NULL, OPTION_TRUSTED_FABRIC},
         {"internal-lifeline", no_argument, NULL, OPTION_LIFELINE},
         {0},
     };
@@ -135,6 +142,7 @@ const struct command worker_command = {
             "  --cache-dir DIR       where to keep them (~/.cache/caravan)\n"
             "  --cache-size MIB      most to keep (half of the disk's free space, up to 256 GiB)\n"
             "  --models DIR          read weights from the GGUF files in DIR and below\n"
-            "  --cpu-engine ENGINE   caravan (default) or ggml\n",
+            "  --cpu-engine ENGINE   caravan (default) or ggml\n"
+            "  --trusted-fabric      do not encrypt RDMA to ends that also have this option\n",
     .run = run,
 };

@@ -1,6 +1,7 @@
 #include "client/failure.h"
 
 #include "base/log.h"
+#include "link/rdma/teardown.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ void failure_prepare(void) {
 void failure_end_program(void) {
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     if (ftrylockfile(stdout) == 0) fflush(stdout);
+    teardown_before_exit();
     _Exit(1);
 }
 

@@ -6,7 +6,7 @@
 #include "client/stream.h"
 #include "link/key.h"
 
-#define REPORT_TIMEOUT_NS ((PEER_DIAL_SECONDS + 1) * SECOND_NS)
+#define REPORT_TIMEOUT_NS ((PEER_DIAL_SECONDS + UPGRADE_SECONDS + 1) * SECOND_NS)
 #define MAX_PAIRS (MAX_DEVICES * (MAX_DEVICES - 1) / 2)
 
 struct pair {

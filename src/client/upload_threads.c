@@ -4,6 +4,7 @@
 #include "client/failure.h"
 #include "client/progress.h"
 #include "client/stream.h"
+#include "client/windows.h"
 #include "store/digest.h"
 
 #include <stdlib.h>
@@ -129,15 +130,21 @@ static void thread_ends(struct uploads *uploads) {
     pthread_mutex_unlock(&uploads_lock);
 }
 
-static status send_piece(struct remote_device *device, const struct batched *entry, uint8_t *scratch,
+static status send_piece(struct windows *windows, const struct batched *entry, uint8_t *scratch,
                          struct error *error) {
     const struct piece *piece = &entry->piece;
+    bool pulled = false;
+    TRY(windows_offer(windows, piece, entry->upload->origin, entry->upload->bytes, &pulled, error));
+    if (pulled) {
+        progress_advance(extent_bytes(piece->target), true);
+        return STATUS_OK;
+    }
     for (uint64_t done = 0; done < extent_bytes(piece->target) && !cluster.failed;) {
         struct extent target = extent_part(piece->target, done, CHUNK_BYTES);
         if (!entry->upload->bytes)
             TRY(origin_read(entry->upload->origin, extent_part(piece->source, done, CHUNK_BYTES), scratch,
                             error));
-        stream_post(device,
+        stream_post(windows->device,
                     (struct message){
                         .type = MESSAGE_WRITE,
                         .rows = {{piece->buffer, target.offset}, target.size, target.count, target.stride},
@@ -150,13 +157,14 @@ static status send_piece(struct remote_device *device, const struct batched *ent
     return STATUS_OK;
 }
 
-static status resolve(struct remote_device *device, const struct batched *entry, enum piece_fate fate,
+static status resolve(struct windows *windows, const struct batched *entry, enum piece_fate fate,
                       uint8_t *scratch, struct error *error) {
+    struct remote_device *device = windows->device;
     const struct upload *upload = entry->upload;
     if (fate == PIECE_LOADED) {
         progress_advance(extent_bytes(entry->piece.target), false);
     } else {
-        TRY(send_piece(device, entry, scratch, error));
+        TRY(send_piece(windows, entry, scratch, error));
     }
     if (fate == PIECE_SEND_AND_KEEP) {
         struct writer payload = {0};
@@ -182,11 +190,14 @@ static status resolve(struct remote_device *device, const struct batched *entry,
 static void resolve_batch(struct remote_device *device, const struct batch *batch, uint8_t *scratch) {
     stream_await(device, batch->ticket);
     const uint8_t *fate = batch->fates;
+    const struct origin *origin = batch->entries[0].upload->origin;
+    struct error error;
+    struct windows windows;
+    windows_begin(&windows, device);
     for (const struct batched *entry = batch->entries; entry < batch->entries + batch->count; entry++) {
         enum piece_fate answer = entry->offered ? (enum piece_fate) * fate++ : PIECE_SEND;
-        struct error error;
         if (!cluster.failed && !entry->upload->cancelled &&
-            resolve(device, entry, answer, scratch, &error) != STATUS_OK) {
+            resolve(&windows, entry, answer, scratch, &error) != STATUS_OK) {
             failure_raise(NULL, error.text);
         }
         if (!entry->is_last) continue;
@@ -195,6 +206,9 @@ static void resolve_batch(struct remote_device *device, const struct batch *batc
         pthread_cond_broadcast(&uploads_changed);
         pthread_mutex_unlock(&uploads_lock);
     }
+    windows_end(&windows);
+    // The worker read the file later than resolve() checked it.
+    if (windows.opened_count && origin_check(origin, &error) != STATUS_OK) failure_raise(NULL, error.text);
 }
 
 static void *send_batches(void *argument) {

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/parse.h"
 #include "link/local.h"
+#include "link/rdma/upgrade.h"
 #include "link/shm.h"
 #include "link/socket.h"
 #include "link/tcp.h"
@@ -13,10 +14,18 @@
 #define CONNECT_TIMEOUT_NS (5 * SECOND_NS)
 
 status transport_from_environment(enum transport *transport, struct error *error) {
-    static const char *const names[TRANSPORT_COUNT] = {"auto", "tcp", "shm"};
+    static const char *const names[TRANSPORT_COUNT] = {"auto", "tcp", "shm", "rdma"};
     size_t choice = 0;
     TRY(parse_environment_choice("CARAVAN_TRANSPORT", names, TRANSPORT_COUNT, &choice, error));
     *transport = (enum transport)choice;
+    return STATUS_OK;
+}
+
+status trust_from_environment(bool *trusted, struct error *error) {
+    static const char *const names[] = {"0", "1"};
+    size_t choice = 0;
+    TRY(parse_environment_choice(TRUST_VARIABLE, names, COUNT_OF(names), &choice, error));
+    *trusted = choice;
     return STATUS_OK;
 }
 
@@ -43,7 +52,6 @@ static status exchange_openings(struct link *plain, const struct dial *dial, str
     return verdict_decode(bytes, error);
 }
 
-// Takes the socket.
 static status introduce(int socket, const struct dial *dial, struct link **link, struct error *error) {
     struct link *plain = NULL;
     status result = socket_link_open(socket, &plain, error);
@@ -57,7 +65,6 @@ static status introduce(int socket, const struct dial *dial, struct link **link,
                 error, "refused our key; run `caravan key show` here, and `caravan key set` on that machine");
         }
     }
-    descriptor_close(&socket);
     return result;
 }
 
@@ -65,7 +72,9 @@ static status dial_local(const struct dial *dial, struct link **link, struct err
     if (!*dial->whereabouts->local_name) return FAIL(error, STATUS_UNSUPPORTED, "it is set to use TCP only");
     int socket = -1;
     TRY(local_connect(dial->whereabouts->local_name, &socket, error));
-    return introduce(socket, dial, link, error);
+    status result = introduce(socket, dial, link, error);
+    descriptor_close(&socket);
+    return result;
 }
 
 static status dial_tcp(struct dial *dial, struct link **link, struct error *error) {
@@ -82,14 +91,21 @@ static status dial_tcp(struct dial *dial, struct link **link, struct error *erro
         connected = true;
         dial->reached = tcp_peer(socket);
         result = introduce(socket, dial, link, error);
+        if (result != STATUS_OK) descriptor_close(&socket);
     }
     tcp_race_end(&race);
     if (!connected) *error = connect_error;
+    if (result != STATUS_OK) return result;
+    struct upgrade upgrade = {socket,    TLS_CONNECT,     dial->preamble.purpose,
+                              dial->key, dial->transport, dial->deadline_ns};
+    result = upgrade_link(&upgrade, link, error);
+    dial->deadline_ns = upgrade.deadline_ns;
+    descriptor_close(&socket);
     return result;
 }
 
 status handshake_dial(struct dial *dial, struct link **link, struct error *error) {
-    if (dial->transport != TRANSPORT_TCP) {
+    if (transport_allows_shm(dial->transport)) {
         status result = dial_local(dial, link, error);
         if (result == STATUS_OK) return STATUS_OK;
         if (dial->transport == TRANSPORT_SHM) {
@@ -120,7 +136,9 @@ void handshake_send_verdict(int socket, enum verdict verdict) {
     descriptor_send(socket, bytes, sizeof bytes, -1);
 }
 
-status handshake_accept(int socket, const struct key *key, int64_t deadline_ns, struct link **link,
-                        struct error *error) {
-    return secure(socket, TLS_ACCEPT, key, deadline_ns, link, error);
+status handshake_accept(int socket, enum purpose purpose, const struct key *key, int64_t deadline_ns,
+                        struct link **link, struct error *error) {
+    TRY(secure(socket, TLS_ACCEPT, key, deadline_ns, link, error));
+    struct upgrade upgrade = {socket, TLS_ACCEPT, purpose, key, TRANSPORT_AUTO, deadline_ns};
+    return upgrade_link(&upgrade, link, error);
 }

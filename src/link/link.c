@@ -2,11 +2,14 @@
 
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "link/rdma/lanes.h"
 
 #define MAX_SETUP_MESSAGE_BYTES (64 * KIB)
 
 void link_close(struct link *link) {
-    if (link) link->methods->close(link);
+    if (!link) return;
+    lanes_close(link->lanes);
+    link->methods->close(link);
 }
 
 status link_wait(struct link *link, short events, int64_t deadline_ns, struct error *error) {

@@ -6,6 +6,7 @@
 
 #include <poll.h>
 
+struct lanes;
 struct link;
 
 struct link_methods {
@@ -21,8 +22,9 @@ struct link_methods {
 struct link {
     const struct link_methods *methods;
     const char *name;
-    bool is_local;    // the other end is this user, on this machine
-    bool holds_bytes; // it took bytes that still need write() to be called
+    bool is_local;       // the other end is this user, on this machine
+    bool holds_bytes;    // it took bytes that still need write() to be called
+    struct lanes *lanes; // for one-sided READs, on a trusted fabric; otherwise NULL
 };
 
 // Accepts NULL.

@@ -18,6 +18,9 @@
 // How long one worker tries to reach another.
 #define PEER_DIAL_SECONDS 2
 
+// How much longer setting a link up may take when both ends have RDMA ports to try.
+#define UPGRADE_SECONDS 5
+
 // Tensor data travels in pieces of at most this size, which stay in a core's cache from copy to cipher.
 #define CHUNK_BYTES (256 * KIB)
 

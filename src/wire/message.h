@@ -18,6 +18,8 @@ struct location {
     X(DESCRIPTION, none, true)                                                                               \
     X(OPEN, none, false)                                                                                     \
     X(TICKET, none, true)                                                                                    \
+    X(FABRIC_OFFER, none, true)                                                                              \
+    X(FABRIC_STEP, none, true)                                                                               \
     X(START, start, false)                                                                                   \
     X(QUERY, query, true)                                                                                    \
     X(ANSWER, answer, false)                                                                                 \
@@ -38,6 +40,7 @@ struct location {
     X(FENCE, none, false)                                                                                    \
     X(WRITE, rows, true)                                                                                     \
     X(WRITE_PACKED, packed, true)                                                                            \
+    X(PULL, pull, false)                                                                                     \
     X(FILE, file, true)                                                                                      \
     X(OFFER, none, true)                                                                                     \
     X(KEEP, none, true)                                                                                      \
@@ -75,6 +78,7 @@ struct message {
         struct { uint64_t buffer; } release;
         struct { uint64_t buffer, usage; } usage;
         struct { struct location at; uint64_t size, count, stride; } rows;
+        struct { struct location at; uint64_t size, count, stride, window; } pull; // starts as `rows`
         struct { struct location at; uint64_t size, shadow; } packed;
         struct { uint64_t number, device, inode, size, modified_ns, changed_ns; } file;
         struct { struct location at; uint64_t size, value; } fill;
@@ -92,7 +96,7 @@ struct message {
 // A frame is a 4-byte length and then that many bytes of body.
 #define FRAME_HEADER_BYTES 4
 
-// ALLOCATE, MEMORY, FENCE and FILE are answered with two 8-byte numbers.
+// ALLOCATE, MEMORY, FENCE, PULL and FILE are answered with two 8-byte numbers.
 #define NUMBERS_REPLY_BYTES 16
 
 // Appends a frame and returns its payload's place, which the caller fills if `payload` is NULL.

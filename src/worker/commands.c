@@ -1,6 +1,7 @@
 #include "worker/commands.h"
 
 #include "base/clock.h"
+#include "link/rdma/lanes.h"
 #include "worker/collectives.h"
 #include "worker/session.h"
 
@@ -43,6 +44,23 @@ static status write_rows(struct device *device, const struct message *command, s
     region_write_rows(region, command->payload, command->rows.size, command->rows.count,
                       command->rows.stride);
     return STATUS_OK;
+}
+
+static status pull_rows(struct workbench *bench, const struct message *command, struct error *error) {
+    struct region region;
+    TRY(rows_region(&bench->device, command, &region, error));
+    size_t size = command->rows.size * command->rows.count;
+    if (!session.lanes || size > PIECE_BYTES)
+        return FAIL(error, STATUS_INVALID, "a PULL is too large, or the link has no one-sided READs");
+    bool in_place = region_is_plain(region, size);
+    bench->scratch.size = 0;
+    uint8_t *bytes = in_place ? region.address : write_span(&bench->scratch, size);
+    int64_t start_ns = clock_now_ns();
+    TRY(lanes_pull(session.lanes, command->pull.window, bytes, size, error));
+    if (!in_place)
+        region_write_rows(region, bytes, command->rows.size, command->rows.count, command->rows.stride);
+    pacing_note_pull(&bench->weights.pacing, size, clock_now_ns() - start_ns);
+    return reply_numbers(&bench->device, 0, 0);
 }
 
 static status read_rows(struct workbench *bench, const struct message *command, struct error *error) {
@@ -175,6 +193,8 @@ static status dispatch(struct workbench *bench, const struct message *command, s
         return write_rows(device, command, error);
     case MESSAGE_WRITE_PACKED:
         return write_packed(bench, command, error);
+    case MESSAGE_PULL:
+        return pull_rows(bench, command, error);
     case MESSAGE_FILE:
         return note_file(bench, command, error);
     case MESSAGE_OFFER:

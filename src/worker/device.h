@@ -55,6 +55,11 @@ static inline struct region region_part(struct region region, size_t offset, siz
     return (struct region){region.device, region.buffer, region.address + offset, size};
 }
 
+// Whether `size` bytes of rows fill the region, and the host can write them there directly.
+static inline bool region_is_plain(struct region region, size_t size) {
+    return region.device->description->is_cpu && region.size == size;
+}
+
 // `rows` pieces of `size` bytes, `stride` apart in the region and packed together in the host's memory.
 void region_write_rows(struct region region, const void *bytes, size_t size, size_t rows, size_t stride);
 void region_read_rows(struct region region, void *bytes, size_t size, size_t rows, size_t stride);

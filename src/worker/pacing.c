@@ -20,6 +20,11 @@ void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follow
     pacing->flowing_since_ns = more_follows ? now_ns : 0;
 }
 
+void pacing_note_pull(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
+    pacing->link_bytes += bytes;
+    pacing->link_ns += elapsed_ns;
+}
+
 void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
     pacing->disk_bytes += bytes;
     pacing->disk_ns += elapsed_ns;

@@ -19,6 +19,9 @@ struct pacing {
 // anything.
 void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follows);
 
+// From any thread, for bytes that were pulled rather than sent.
+void pacing_note_pull(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
+
 // One thread at a time may call these two.
 void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
 bool pacing_prefers_link(struct pacing *pacing, uint64_t bytes);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/log.h"
+#include "link/rdma/teardown.h"
 #include "worker/spawn.h"
 
 #include <sys/socket.h>
@@ -56,6 +57,7 @@ void session_announce_leaving(void) {
 
 void session_exit(int exit_status) {
     session_announce_leaving();
+    teardown_before_exit();
     _exit(exit_status);
 }
 

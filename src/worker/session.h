@@ -11,6 +11,7 @@ struct session {
     struct hub *hub;
     struct channel *client;
     bool client_is_local;
+    struct lanes *lanes; // the client's link's; set before the first command
     bool started;
     bool tracing;
     unsigned first_rank; // the client's number for our first device

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "link/handshake.h"
 #include "link/key.h"
+#include "link/rdma/lanes.h"
 #include "worker/executor.h"
 #include "worker/keeper.h"
 #include "worker/lobby.h"
@@ -85,6 +86,7 @@ static void attach_client(struct link *link) {
     }
     alarm(0);
     session.client_is_local = link->is_local;
+    session.lanes = lanes_retain(link->lanes);
     LOG_DEBUG("linked to %s by %s", session.client_name.text, link->name);
     session.client = hub_attach(session.hub, link, &handlers, NULL, "the client");
     if (session.failed) session_report_failure();
@@ -97,8 +99,8 @@ static void serve(struct visitor *visitor) {
     if (from_peer) key = key_for_peer(&session.config.key, preamble->rank, preamble->attempt);
     struct link *link = NULL;
     struct error error;
-    if (handshake_accept(visitor->socket, &key, clock_now_ns() + HANDSHAKE_TIMEOUT_NS, &link, &error) !=
-        STATUS_OK) {
+    if (handshake_accept(visitor->socket, preamble->purpose, &key, clock_now_ns() + HANDSHAKE_TIMEOUT_NS,
+                         &link, &error) != STATUS_OK) {
         LOG_DEBUG("a connection to the session of %s failed: %s", session.client_name.text, error.text);
         return;
     }
@@ -120,7 +122,7 @@ static void ggml_aborted(const char *text) {
 
 static void time_is_up(int signal_number) {
     (void)signal_number;
-    _exit(1);
+    session_exit(1); // only the main thread takes signals, and it holds no link
 }
 
 static status open_devices(struct error *error) {

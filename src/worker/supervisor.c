@@ -73,8 +73,8 @@ static void serve_control(struct visitor *visitor, const struct address *client)
     }
     handshake_send_verdict(visitor->socket, VERDICT_PROCEED);
     struct link *link = NULL;
-    status result =
-        handshake_accept(visitor->socket, &key, visitor->arrived_ns + HANDSHAKE_TIMEOUT_NS, &link, &error);
+    status result = handshake_accept(visitor->socket, PURPOSE_CONTROL, &key,
+                                     visitor->arrived_ns + HANDSHAKE_TIMEOUT_NS, &link, &error);
     if (result == STATUS_DENIED) complain(client, "it does not hold this worker's key");
     if (result != STATUS_OK) return;
     lobby_leave(visitor);
@@ -143,7 +143,7 @@ static void print_storage(const struct storage *storage) {
     store_close(&store);
 }
 
-static void print_devices(const struct worker_options *options, const struct address *address) {
+static void print_devices(const struct worker_options *options, const struct address *address, bool trusted) {
     printf("caravan %s worker, ggml %s\n", CARAVAN_VERSION, supervisor.description.ggml_version);
     for (size_t i = 0; i < supervisor.description.device_count; i++) {
         const struct device_description *device = &supervisor.description.devices[i];
@@ -159,6 +159,7 @@ static void print_devices(const struct worker_options *options, const struct add
         printf("\n");
     }
     print_storage(&options->storage);
+    if (trusted) printf("  trusted fabric: RDMA is not encrypted if the other end agrees\n");
     printf("listening on %s\n", address_format(address).text);
     fflush(stdout);
 }
@@ -184,7 +185,9 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     struct description *description = &supervisor.description;
     struct address address = options->address;
     struct key key;
+    bool trusted = false;
     TRY(transport_from_environment(&supervisor.transport, error));
+    TRY(trust_from_environment(&trusted, error));
     TRY(key_load(&key, error));
     signal(SIGCHLD, SIG_DFL);
     TRY(probe_run(options->devices, description, error));
@@ -192,7 +195,7 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     random_fill(description->instance, sizeof description->instance);
     TRY(tcp_listen(&address, &supervisor.listeners, error));
     int local_listener = -1;
-    if (supervisor.transport != TRANSPORT_TCP) {
+    if (transport_allows_shm(supervisor.transport)) {
         char *name = description->whereabouts.local_name;
         snprintf(name, sizeof description->whereabouts.local_name, "%016" PRIx64,
                  load_fixed(description->instance, 8));
@@ -203,7 +206,7 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     signal(SIGINT, stop);
     signal(SIGTERM, stop);
     if (options->lifeline < 0) {
-        print_devices(options, &address);
+        print_devices(options, &address, trusted);
     } else {
         descriptor_send(options->lifeline, &address.port, sizeof address.port, -1);
     }

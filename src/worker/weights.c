@@ -96,7 +96,7 @@ static enum piece_fate load_piece(struct harvest *harvest, size_t index, struct 
         return may_keep && !stored && !origin->library ? PIECE_SEND_AND_KEEP : PIECE_SEND;
     }
     // Whatever a failed read leaves in place, the piece is then sent over it.
-    bool in_place = region.device->description->is_cpu && region.size == size;
+    bool in_place = region_is_plain(region, size);
     staging->size = 0;
     uint8_t *bytes = in_place ? region.address : write_span(staging, size);
     int64_t start_ns = clock_now_ns();

@@ -25,7 +25,7 @@ CLIENT_ENVIRONMENT = {
 }
 
 # A session is nobody's child here, so its log is the only place where its crash shows.
-_CRASH = re.compile(rf"{sanitizer.REPORT}|ended on signal (?!9\b|14\b)")
+_CRASH = re.compile(rf"{sanitizer.REPORT}|ended on signal (?!9\b|14\b|15\b)")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def assert_computed_on(workers, log):
     traffic = Traffic(log)
     for worker in workers:
         # A worker that is offered weights can take them from its store or from the model's file.
-        offered = traffic.messages("OFFER", to=worker.address)
+        offered = traffic.messages("OFFER", "PULL", to=worker.address)
         assert offered or traffic.size("WRITE", to=worker.address) > 16_000, f"{worker.address} is empty"
         assert traffic.messages("RUN", to=worker.address), f"{worker.address} ran nothing"
 
