@@ -13,13 +13,13 @@ from tools import network
 from tools.process import poll
 
 
-def _unavailable(reason):
+def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def make_network(lab, host_count, **delay):
     if reason := network.obstacle():
-        _unavailable(reason)
+        unavailable(reason)
     return lab.cleanup.enter_context(network.network(host_count, **delay))
 
 
@@ -48,7 +48,7 @@ def memory_limit(lab, mib):
         lab.cleanup.callback(remove)
         (group / limit).write_text(str(mib << 20))
     except OSError as error:
-        _unavailable(f"cannot make a control group with a memory limit ({error})")
+        unavailable(f"cannot make a control group with a memory limit ({error})")
     return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members]
 
 
@@ -58,5 +58,5 @@ def private_mount(folder, options):
     script = f'mount -t tmpfs -o {options} tmpfs "$0" && exec "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", script, folder]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        _unavailable("mounting a file system needs root")
+        unavailable("mounting a file system needs root")
     return prefix
