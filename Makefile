@@ -9,9 +9,10 @@ DEPS := .deps/.installed
 LINT_DEPS := .deps/envs/lint/.installed
 # macOS has the verbs headers in its SDK.
 VERBS_DEPS := $(if $(filter Linux,$(shell uname)),.deps/envs/verbs/.installed)
+CROSS_DEPS := .deps/envs/cross/.installed
 VULKAN_DEPS := .deps/envs/vulkan/.installed
 
-.PHONY: build compiler configure demo test bench accuracy format tidy lint clean help
+.PHONY: build compiler configure demo test bench accuracy format tidy lint macos clean help
 
 build: configure ## Install the dependencies into .deps/ and build build/bin/caravan (the default)
 	@$(BIN)/cmake --build "$(BUILD)"
@@ -40,6 +41,9 @@ lint: configure $(LINT_DEPS) ## Check formatting, and run ruff, mypy and clang-t
 	scripts/lint check-format
 	scripts/lint python
 	scripts/lint tidy
+
+macos: $(DEPS) $(VERBS_DEPS) $(CROSS_DEPS) ## On Linux, check that everything compiles and links for arm64 macOS
+	scripts/check-macos build/macos
 
 clean: ## Remove what was built; keep .deps/ and .models/
 	rm -rf build build-sanitize .mypy_cache .pytest_cache .ruff_cache

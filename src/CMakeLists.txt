@@ -29,6 +29,8 @@ target_compile_definitions(caravan PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
 target_link_libraries(caravan PRIVATE caravan_worker ${CMAKE_DL_LIBS})
 add_dependencies(caravan ggml-caravan)
 
-add_library(caravan-preload MODULE preload/preload.c)
+# macOS can preload only a shared library, not a module.
+add_library(caravan-preload SHARED preload/preload.c)
+set_target_properties(caravan-preload PROPERTIES SUFFIX .so)
 target_link_libraries(caravan-preload PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(caravan caravan-preload)

@@ -1,6 +1,7 @@
 #include "base/descriptor.h"
 
 #include "base/clock.h"
+#include "base/cloexec.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -24,7 +25,7 @@ void descriptor_close(int *descriptor) {
 }
 
 status descriptor_pair(int pair[2], struct error *error) {
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) == 0) return STATUS_OK;
+    if (cloexec_socketpair(pair) == 0) return STATUS_OK;
     return FAIL(error, STATUS_SYSTEM, "cannot make a socket pair: %s", strerror(errno));
 }
 
@@ -66,7 +67,7 @@ bool descriptor_receive(int socket, void *bytes, size_t size, int *passed) {
                              .msg_controllen = passed ? CMSG_LEN(sizeof(int)) : 0};
     ssize_t received = 0;
     do {
-        received = recvmsg(socket, &message, MSG_WAITALL | MSG_CMSG_CLOEXEC);
+        received = cloexec_receive(socket, &message);
     } while (received < 0 && errno == EINTR);
     bool whole = received == (ssize_t)size;
     if (passed) {

@@ -14,7 +14,7 @@ struct host_memory host_memory_read(void);
 // The anonymous memory that a process has touched; 0 if unknown.
 uint64_t host_resident_bytes(pid_t process);
 
-// A path that runs this very program, even after an upgrade replaced its file.
+// A path that runs this very program; on Linux, even after an upgrade replaced its file.
 const char *host_own_program(void);
 
 // The name that tools such as top show.

@@ -2,6 +2,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "base/parse.h"
+#include "base/spellings.h"
 #include "cli/command.h"
 #include "cpu/engine.h"
 #include "link/address.h"
@@ -145,8 +146,8 @@ static status launch_program(struct launch *launch, int count, char **arguments,
     unsetenv("LLAMA_ARG_RPC");
     set_joined("PATH", LLAMA_BIN_DIR, getenv("PATH"));
     // By its bare name, since LD_PRELOAD cannot hold a path with spaces.
-    set_joined("LD_PRELOAD", getenv("LD_PRELOAD"), PRELOAD_NAME);
-    set_joined("LD_LIBRARY_PATH", getenv("LD_LIBRARY_PATH"), folder);
+    set_joined(PRELOAD_VARIABLE, getenv(PRELOAD_VARIABLE), PRELOAD_NAME);
+    set_joined(LIBRARY_PATH_VARIABLE, getenv(LIBRARY_PATH_VARIABLE), folder);
     // The program takes this process's place, so signals and its exit status need no passing on.
     execvp(arguments[optind], arguments + optind);
     int failure = errno;

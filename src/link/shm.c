@@ -102,7 +102,7 @@ static void shm_close(struct link *link) {
 static status shm_link_open(int socket, int memory, int side, struct link **link, struct error *error) {
     static const struct link_methods methods = {shm_read, shm_write, shm_arm, shm_close};
     struct stat file;
-    if (fstat(memory, &file) || file.st_size != 2 * sizeof(struct ring)) {
+    if (fstat(memory, &file) || (size_t)file.st_size < 2 * sizeof(struct ring)) { // macOS rounds it up
         return FAIL(error, STATUS_INVALID, "the shared memory has the wrong size");
     }
     struct ring *rings = mmap(NULL, 2 * sizeof *rings, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);

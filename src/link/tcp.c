@@ -1,7 +1,9 @@
 #include "link/tcp.h"
 
 #include "base/clock.h"
+#include "base/cloexec.h"
 #include "base/descriptor.h"
+#include "base/spellings.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -34,10 +36,6 @@ static status resolve(const struct address *address, struct addrinfo **found, st
     return FAIL(error, STATUS_INVALID, "cannot resolve '%s': %s", address->host, gai_strerror(failure));
 }
 
-static int socket_for(const struct addrinfo *info) {
-    return socket(info->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-}
-
 static struct address address_of(int socket, bool of_peer) {
     struct sockaddr_storage storage = {0};
     socklen_t size = sizeof storage;
@@ -55,7 +53,7 @@ struct address tcp_peer(int socket) {
 
 // Returns 0 or an errno.
 static int listen_on(const struct addrinfo *info, struct address *address, struct listeners *listeners) {
-    int socket = socket_for(info);
+    int socket = cloexec_socket(info->ai_family);
     if (socket < 0) return errno;
     set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
     if (info->ai_family == AF_INET6) {
@@ -149,7 +147,7 @@ void tcp_race_start(struct tcp_race *race, const struct address *addresses, size
         struct addrinfo *found = NULL;
         if (resolve(&addresses[i], &found, &race->last_failure) != STATUS_OK) continue;
         for (const struct addrinfo *info = found; info && race->count < MAX_ATTEMPTS; info = info->ai_next) {
-            int socket = socket_for(info);
+            int socket = cloexec_socket(info->ai_family);
             if (socket >= 0 &&
                 (connect(socket, info->ai_addr, info->ai_addrlen) == 0 || errno == EINPROGRESS)) {
                 race->attempts[race->count++] = (struct pollfd){.fd = socket, .events = POLLOUT};

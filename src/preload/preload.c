@@ -1,6 +1,8 @@
 // `caravan run` preloads this into the program and its children. Most llama.cpp programs that have backends
 // linked in never look at GGML_BACKEND_PATH unless -dev is given, and would quietly run on this machine
 // alone. It depends on libc only, so it costs a shell or a script nothing.
+#include "base/spellings.h"
+
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>

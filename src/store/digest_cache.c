@@ -4,6 +4,7 @@
 #include "base/descriptor.h"
 #include "base/folders.h"
 #include "base/log.h"
+#include "base/spellings.h"
 #include "store/digest.h"
 #include "store/mapping.h"
 

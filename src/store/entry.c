@@ -2,6 +2,8 @@
 
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/spellings.h"
+#include "store/mapping.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -76,7 +78,7 @@ enum entry_state entry_read(const struct shelf *shelf, const struct digest *dige
                             size_t size) {
     int file = open(entry_path(shelf, digest).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file < 0) return ENTRY_MISSING;
-    posix_fadvise(file, 0, 0, POSIX_FADV_WILLNEED); // the disk gets the whole request at once
+    file_read_ahead(file, ENTRY_HEADER_BYTES + size);
     bool sound = read_checked(file, digest, bytes, size);
     close(file);
     return sound ? ENTRY_SOUND : ENTRY_DAMAGED;

@@ -1,4 +1,4 @@
-// What only Linux tells about files. Without it, weights count as plain memory and are hashed at every load.
+// What POSIX does not tell about files. Weights in no known mapping are hashed at every load.
 #pragma once
 
 #include <limits.h>
@@ -19,3 +19,6 @@ bool mapping_find(const void *bytes, size_t size, struct mapping *mapping);
 // Whether some process is known to have the file open for writing. Stores through a mapping of it need not
 // change its times.
 bool file_has_writer(int file);
+
+// Has the disk fetch the file's first bytes in one request.
+void file_read_ahead(int file, size_t size);

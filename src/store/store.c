@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/spellings.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,9 @@
 #include "worker/spawn.h"
 
+#include "base/cloexec.h"
 #include "base/descriptor.h"
 #include "base/host.h"
+#include "base/spellings.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -25,7 +27,8 @@ static int spawn_with(const char *const *arguments, bool own_group, const int *s
     sigset_t none;
     sigemptyset(&none);
     posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | (own_group ? POSIX_SPAWN_SETSID : 0));
+    int flags = POSIX_SPAWN_SETSIGMASK | (own_group ? POSIX_SPAWN_SETSID : 0) | cloexec_spawn_flags(&actions);
+    posix_spawnattr_setflags(&attributes, (short)flags);
     int failure =
         posix_spawn(process, host_own_program(), &actions, &attributes, (char *const *)arguments, environ);
     posix_spawnattr_destroy(&attributes);

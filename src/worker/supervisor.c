@@ -1,5 +1,6 @@
 // The worker's first process. It listens, holds the cluster key and the memory budget, and starts sessions.
 // It never opens a GPU and never reads a graph.
+#include "base/cloexec.h"
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "cpu/engine.h"
@@ -117,7 +118,7 @@ static void accept_until_lifeline_ends(int local_listener, int lifeline) {
         if (poll(watches, count, -1) < 0) continue;
         for (size_t i = 1; i < count; i++) {
             if (!watches[i].revents) continue;
-            int socket = accept4(watches[i].fd, NULL, NULL, SOCK_CLOEXEC);
+            int socket = cloexec_accept(watches[i].fd);
             if (socket >= 0) {
                 lobby_admit(&lobby, socket, NULL);
             } else if (errno == EMFILE || errno == ENFILE) {

@@ -9,7 +9,10 @@ target_link_libraries(mock-gpu PRIVATE caravan_base)
 add_library(drain-log MODULE drain_log.c)
 target_link_libraries(drain-log PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(faulty-disk MODULE faulty_disk.c)
-target_link_libraries(faulty-disk PRIVATE ggml_api)
+set_target_properties(mock-gpu drain-log PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
-set_target_properties(mock-gpu drain-log faulty-disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+if(LINUX)
+  add_library(faulty-disk MODULE faulty_disk.c)
+  target_link_libraries(faulty-disk PRIVATE ggml_api)
+  set_target_properties(faulty-disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()

@@ -45,3 +45,7 @@ bool file_has_writer(int file) {
     fcntl(file, F_SETLEASE, F_UNLCK);
     return false;
 }
+
+void file_read_ahead(int file, size_t size) {
+    posix_fadvise(file, 0, (off_t)size, POSIX_FADV_WILLNEED);
+}
