@@ -33,7 +33,7 @@ static void close_all(struct windows *windows) {
     while (windows->closed_count < windows->opened_count) close_oldest(windows);
 }
 
-// The mapping is private because kernels before 6.2 refuse to register a shared one that cannot be written.
+// The mapping is private because older kernels refuse to register a shared one that cannot be written.
 static status find_bytes(struct open_window *open, const struct origin *origin, struct extent source,
                          const uint8_t **bytes, struct error *error) {
     if (extent_span(source) != extent_bytes(source)) {

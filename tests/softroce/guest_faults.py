@@ -92,6 +92,7 @@ def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric):
     time.sleep(3)
     share = (sum(map(cpu_seconds, pids)) - before) / 3
     print(f"both ends together, idle: {share:.3%} of a core")
+    assert before > 0
     assert share < 0.01
     assert_echoes(client)
     worker.kill()
@@ -128,6 +129,22 @@ def test_a_lost_last_frame_is_noticed(lab):
     with fabric.dropping_everything():
         assert f"worker {worker.address}" in last_words(client, "echo", 0, "caravan", 10)
     assert re.search(r"RDMA frame \d+ was lost", worker.log())
+
+
+def test_a_cable_that_fails_under_rc_ends_the_run(lab):
+    worker = B.worker(lab)
+    client = connect(lab, worker)
+    with fabric.dropping_everything():
+        assert f"worker {worker.address}: the RDMA link broke" in last_words(client, "echo", 0, "caravan", 10)
+
+
+def test_the_next_pair_of_ports_is_tried(lab):
+    """With both devices to choose from, the worker can also be reached without crossing the cable."""
+    worker = B.worker(lab, at=B.cable, env={"GGML_RDMA_DEV": None})
+    assert_echoes(connect(lab, worker))
+    with fabric.dropping_everything():
+        assert_echoes(connect(lab, worker))
+    assert re.findall(r"RDMA to .* on (\w+)", worker.log()) == ["rxe1", "rxe0"]
 
 
 @pytest.mark.parametrize("apple", [False, True], ids=["rc", "uc"])
