@@ -75,7 +75,9 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
     sizes = [visit(worker) for _ in range(10)]
     assert_silent(worker, 10)
     print("anonymous KiB of the supervisor and the session:", sizes)
-    assert sizes[-1] == pytest.approx(sizes[1], abs=256)
+    for series in zip(*sizes, strict=True):
+        # The least of three, since now and then the kernel hands out a huge page.
+        assert min(series[-3:]) == pytest.approx(min(series[:3]), abs=256)
     marks = ledger.read_text()
     assert marks.count("+") == marks.count("-") >= 2 * 20
     assert fabric.resources() == unused_fabric
@@ -135,7 +137,9 @@ def test_a_cable_that_fails_under_rc_ends_the_run(lab):
     worker = B.worker(lab)
     client = connect(lab, worker)
     with fabric.dropping_everything():
-        assert f"worker {worker.address}: the RDMA link broke" in last_words(client, "echo", 0, "caravan", 10)
+        log = last_words(client, "echo", 0, "caravan", 10)
+    assert f"worker {worker.address}" in log
+    assert "the RDMA link broke: nothing is acknowledged" in log + worker.log()  # whichever notices first
 
 
 def test_the_next_pair_of_ports_is_tried(lab):

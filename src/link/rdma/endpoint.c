@@ -170,10 +170,10 @@ status endpoint_poll(struct endpoint *endpoint, struct ibv_wc *done, int capacit
     int found = ibv_poll_cq(endpoint->completions, capacity, done);
     for (*count = 0; *count < found && done[*count].status == IBV_WC_SUCCESS;) ++*count;
     if (*count == found) return STATUS_OK;
-    if (found < 0) return FAIL(error, STATUS_CLOSED, "%s failed", endpoint->port.device);
+    if (found < 0) return FAIL(error, STATUS_SYSTEM, "%s failed", endpoint->port.device);
     if (done[*count].status == IBV_WC_RETRY_EXC_ERR)
-        return FAIL(error, STATUS_CLOSED, "the RDMA link broke (no acknowledgement came)");
-    return FAIL(error, STATUS_CLOSED, "the RDMA link broke (completion status %d)", (int)done[*count].status);
+        return FAIL(error, STATUS_SYSTEM, "the RDMA link broke: nothing is acknowledged; check the cable");
+    return FAIL(error, STATUS_SYSTEM, "the RDMA link broke (completion status %d)", (int)done[*count].status);
 }
 
 status endpoint_enter(struct endpoint *endpoint, struct error *error) {

@@ -146,7 +146,7 @@ static void list_device(struct survey *survey, struct ibv_device *device) {
     struct ibv_device_attr limits = {0};
     verbs.query_device(context, &limits);
     for (int number = 1; number <= limits.phys_port_cnt; number++) {
-        struct ibv_port_attr attributes = {0};
+        struct ibv_port_attr attributes = {.max_mtu = IBV_MTU_256, .active_mtu = IBV_MTU_256};
         port.number = (uint8_t)number;
         if (!verbs.query_port(context, port.number, &attributes) && attributes.state == IBV_PORT_ACTIVE)
             list_gids(survey, context, port, &attributes);

@@ -82,7 +82,10 @@ static status take_completions(struct rdma_link *self, struct error *error) {
 
 static void collect(struct rdma_link *self) {
     struct error error;
-    if (self->ending == STATUS_OK) note_outcome(self, take_completions(self, &error), &error);
+    if (self->ending != STATUS_OK) return;
+    status result = take_completions(self, &error);
+    // Sends fail as a matter of course once the other end has gone.
+    note_outcome(self, result == STATUS_SYSTEM && self->tally.peer_gone ? STATUS_CLOSED : result, &error);
 }
 
 static int64_t next_alarm_ns(struct rdma_link *self, int64_t now_ns) {
