@@ -122,7 +122,8 @@ static void ggml_aborted(const char *text) {
 
 static void time_is_up(int signal_number) {
     (void)signal_number;
-    session_exit(1); // only the main thread takes signals, and it holds no link
+    // NOLINTNEXTLINE(bugprone-signal-handler,cert-msc54-cpp,cert-sig30-c): the main thread holds no link
+    session_exit(1);
 }
 
 static status open_devices(struct error *error) {

@@ -59,8 +59,8 @@ int main(int count, char **arguments) {
     for (int i = commits("deep") ? 256 : 1; i; i--)
         post_receive(ends[1], commits("mismatch") ? 2 * FRAME_BYTES : FRAME_BYTES);
     send_frame(ends[0], ends[1]);
-    if (commits("error"))
-        verbs.modify_qp(ends[0]->queues[0], &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    struct ibv_qp_attr broken = {.qp_state = IBV_QPS_ERR, .path_mtu = IBV_MTU_256};
+    if (commits("error")) verbs.modify_qp(ends[0]->queues[0], &broken, IBV_QP_STATE);
     if (commits("order")) verbs.dereg_mr(ends[0]->regions[0]);
     for (int i = 0; i < 2; i++) endpoint_close(ends[i]);
     return 0;

@@ -25,6 +25,7 @@ static struct error obstacle;
 static void load(void) {
     const char *path = getenv("CARAVAN_VERBS_LIBRARY");
     if (!path || !*path) path = SYSTEM_LIBRARY;
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the user chooses it, as with LD_PRELOAD
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) {
         error_format(&obstacle, "%s cannot be loaded; " INSTALL_ADVICE, path);
