@@ -197,3 +197,4 @@ def test_weights_load_where_little_memory_can_be_locked(lab, dense):
     log = client.process.log()
     assert log.count("some weights are sent, not pulled: cannot register a window within RLIMIT_MEMLOCK") == 1
     assert Traffic(log).messages("PULL")
+    assert [device["mr"] for device in fabric.resources()] == [1, 1]  # the rings': no window stays open

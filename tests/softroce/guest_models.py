@@ -64,3 +64,13 @@ def test_same_logits_with_one_sided_loading(lab, dense, over_tcp):
     pulled = sum(map(int, re.findall(r"pulling (\d+) bytes", far.log())))
     assert pulled > 0.7 * dense.path.stat().st_size  # about half of it, twice
     assert Traffic(log).size("WRITE", to=far.address) < pulled / 20
+
+
+def test_pulled_weights_of_no_mapped_file_are_stored(lab, dense):
+    lab.env["CARAVAN_TRUSTED_FABRIC"] = 1
+    worker = lab.worker("-H", B.office, **B.options())
+    for pulls in (True, False):
+        result = lab.run([worker], *dense.completion("--no-mmap", "--no-warmup", "-n", 4), **A.options())
+        assert result.output.rstrip("\n") == dense.recital[:4]
+        assert bool(result.traffic.messages("PULL")) == pulls
+        worker.await_no_sessions()

@@ -15,9 +15,10 @@
 #define MAX_READ_DEPTH 16
 #define HOP_LIMIT 64
 
-// RC tries a packet 8 times, 4.096 µs * 2^17 apart, and so gives up after about four seconds.
+// RC tries a packet 7 times, 4.096 µs * 2^17 apart, and so gives up after about four seconds. Soft-RoCE never
+// gives up if it is allowed one more.
 #define ACK_TIMEOUT_EXPONENT 17
-#define RETRIES 7
+#define RETRIES 6
 #define RECEIVER_NOT_READY_TIMER 12 // 0.64 ms; with credits it never runs
 
 static status create_queue(struct endpoint *self, size_t index, const struct ibv_device_attr *limits,
