@@ -147,7 +147,7 @@ static void test_window(enum trespass trespass) {
     CHECK(memcmp(target, exposed, size) == 0);
     if (trespass == PAST_THE_END) window.handle += (uint64_t)1 << 32;
     if (trespass == BEFORE_THE_START) window.handle -= (uint64_t)1 << 32;
-    if (trespass == WITHDRAWN) lanes_withdraw(client, window);
+    if (trespass == WITHDRAWN || trespass == FROM_THE_WORKER) lanes_withdraw(client, window);
     if (trespass == FROM_THE_WORKER) CHECK_OK(lanes_expose(worker, exposed, size, &window, &error));
     struct lanes *puller = trespass == FROM_THE_WORKER ? client : worker;
     CHECK_THAT(lanes_pull(puller, window.handle, target, size, &error) != STATUS_OK, "trespass %d", trespass);

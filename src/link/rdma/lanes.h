@@ -30,6 +30,7 @@ MUST_CHECK status lanes_expose(struct lanes *lanes, const void *bytes, size_t si
                                struct error *error);
 void lanes_withdraw(struct lanes *lanes, struct window window);
 
-// Blocks until the first `size` bytes of the window are in `bytes`. A failure is permanent.
+// For an end that exposes nothing. Blocks until the first `size` bytes of the window are in `bytes`. A
+// failure is permanent.
 MUST_CHECK status lanes_pull(struct lanes *lanes, uint64_t handle, void *bytes, size_t size,
                              struct error *error);
