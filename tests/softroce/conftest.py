@@ -11,6 +11,7 @@ from tools.small_model import DENSE
 
 @pytest.fixture(scope="session")
 def unused_fabric():
+    assert "DENSE_MODEL" in os.environ, "these tests rewire their machine; run them through test_rdma.py"
     fabric.build()
     return fabric.resources()
 

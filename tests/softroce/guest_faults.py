@@ -75,9 +75,7 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
     sizes = [visit(worker) for _ in range(10)]
     assert_silent(worker, 10)
     print("anonymous KiB of the supervisor and the session:", sizes)
-    for series in zip(*sizes, strict=True):
-        # The least of three, since now and then the kernel hands out a huge page.
-        assert min(series[-3:]) == pytest.approx(min(series[:3]), abs=256)
+    assert sizes[-1] == pytest.approx(sizes[1], abs=256)
     marks = ledger.read_text()
     assert marks.count("+") == marks.count("-") >= 2 * 20
     assert fabric.resources() == unused_fabric

@@ -74,7 +74,8 @@ def execute(command, seconds, console=None):
             *shlex.split("qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2G -nic none -display none"),
             *["-no-reboot", "-serial", "stdio", "-serial", f"file:{status}"],
             *["-kernel", kernel / "image", "-initrd", initrd],
-            *["-append", "console=ttyS0 quiet loglevel=0 panic=-1 mitigations=off"],
+            # Huge pages come and go, and would hide whether memory is flat.
+            *["-append", "console=ttyS0 loglevel=0 panic=-1 mitigations=off transparent_hugepage=never"],
             *["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"],
         ]
         try:
