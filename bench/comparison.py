@@ -74,6 +74,7 @@ def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> N
     for round_number in range(1, rounds + 1):
         for cores, samples in limits.items():
             samples.append(measure_limits(cores))
+            print(f"  round {round_number} of {rounds}, limits of {cores}: {samples[-1]}", file=sys.stderr)
         for setup in setups:
             timed = time_once(setup, workload)
             for test, rate in timed.items():

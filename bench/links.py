@@ -110,8 +110,8 @@ def _counts(setup: Caravan, workload: Workload) -> list[float]:
     with replace(setup, variables=tuple(DEBUG.items())).start() as client:
         log = client.run("llama-bench", [*workload.arguments(), "--no-warmup"]).stderr
         workers = Traffic("".join(worker.process.log() for worker in client.workers))
-        last = re.escape(client.workers[-1].address)
-    # Every token ends in a read from the last worker. The first token also carries the graphs.
+    # Every token ends in a read from the same worker. The first token also carries the graphs.
+    last = re.escape(Traffic(log).messages("READ")[-1].to)
     reads = [read.start() for read in re.finditer(rf"to {last}: READ, \d+ bytes", log)]
     sent, steps = Traffic(log[reads[0] : reads[-1]]), len(reads) - 1
     from_client = [len(sent.messages()), sent.size(), sent.flushes.total(), sent.round_trips]

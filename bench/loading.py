@@ -18,6 +18,9 @@ from tools.programs import run
 ETHERNET_MEGABITS = 1000
 SAMPLE_SECONDS = 0.01
 
+# With less, the shaper cuts up every packet in software, and two saturated links take a whole core.
+BURST_BYTES = 256 * 1024
+
 # A worker may go on writing its cache for this long after the client has left.
 SETTLE_SECONDS = 4
 
@@ -53,7 +56,7 @@ def _start(client: Client, model: Path) -> Start:
 def _cold_and_warm(setup: Cluster, model: Path, on_ethernet: bool) -> dict[str, Start]:
     with replace(setup, caches=True, delay_ms=0 if on_ethernet else None).start() as client:
         if client.network:
-            client.network.limit_rate(ETHERNET_MEGABITS, client.network.hosts[:-1])
+            client.network.limit_rate(ETHERNET_MEGABITS, client.network.hosts[:-1], BURST_BYTES)
         cold = _start(client, model)
         time.sleep(SETTLE_SECONDS)
         os.sync()

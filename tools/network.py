@@ -43,9 +43,9 @@ class Network:
     router: Host
     hosts: Sequence[Host]
 
-    def limit_rate(self, megabits: int, only: Sequence[Host] = ()) -> None:
+    def limit_rate(self, megabits: int, only: Sequence[Host] = (), burst_bytes: int = BURST_BYTES) -> None:
         """Of each host's link, or only of these hosts', in each direction."""
-        shape = f"root tbf rate {megabits}mbit burst {BURST_BYTES} latency 100ms"
+        shape = f"root tbf rate {megabits}mbit burst {burst_bytes} latency 100ms"
         for host in only or self.hosts:
             host.configure(f"tc qdisc replace dev eth0 {shape}")
             self.router.configure(f"tc qdisc replace dev port{self.hosts.index(host)} {shape}")

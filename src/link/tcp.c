@@ -18,6 +18,17 @@ static void set_option(int socket, int level, int name, int value) {
     setsockopt(socket, level, name, &value, sizeof value);
 }
 
+// BBR would spread each token's burst over a whole round trip, and its pacing outlives a change made once
+// connected. Reno is the one choice that every user is allowed.
+static int unpaced(int socket) {
+#ifdef TCP_CONGESTION
+    if (socket >= 0 && setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "cubic", sizeof "cubic")) {
+        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
+    }
+#endif
+    return socket;
+}
+
 void tcp_configure(int socket) {
     set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
     // An idle connection to a machine that lost power ends after a minute.
@@ -53,7 +64,7 @@ struct address tcp_peer(int socket) {
 
 // Returns 0 or an errno.
 static int listen_on(const struct addrinfo *info, struct address *address, struct listeners *listeners) {
-    int socket = cloexec_socket(info->ai_family);
+    int socket = unpaced(cloexec_socket(info->ai_family));
     if (socket < 0) return errno;
     set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
     if (info->ai_family == AF_INET6) {
@@ -147,7 +158,7 @@ void tcp_race_start(struct tcp_race *race, const struct address *addresses, size
         struct addrinfo *found = NULL;
         if (resolve(&addresses[i], &found, &race->last_failure) != STATUS_OK) continue;
         for (const struct addrinfo *info = found; info && race->count < MAX_ATTEMPTS; info = info->ai_next) {
-            int socket = cloexec_socket(info->ai_family);
+            int socket = unpaced(cloexec_socket(info->ai_family));
             if (socket >= 0 &&
                 (connect(socket, info->ai_addr, info->ai_addrlen) == 0 || errno == EINPROGRESS)) {
                 race->attempts[race->count++] = (struct pollfd){.fd = socket, .events = POLLOUT};
