@@ -144,8 +144,21 @@ def test_a_second_client_is_answered_while_the_first_is_busy(lab, dense, transpo
 def test_an_interrupt_ends_a_generation_and_its_sessions(lab, dense):
     workers = lab.workers(2)
     client, _ = start_generating(lab, workers, dense)
-    client.popen.send_signal(signal.SIGINT)
-    assert client.popen.wait(10) in (130, -signal.SIGINT)
+    # The interrupt must land in our wait: in llama.cpp's logger, its own handler would deadlock.
+    (frozen,) = workers[1].sessions()
+    freeze(frozen)
+    try:
+
+        def is_stuck():
+            before = client.log()
+            time.sleep(0.3)
+            return client.log() == before and "caravan: waiting for" in before.rpartition(": READ, ")[2]
+
+        assert poll(is_stuck)
+        client.popen.send_signal(signal.SIGINT)
+        assert client.popen.wait(10) in (130, -signal.SIGINT)
+    finally:
+        os.kill(frozen, signal.SIGCONT)
     for worker in workers:
         worker.await_no_sessions()
 

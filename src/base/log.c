@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 void log_line(const char *format, ...) {
     char line[1024];
@@ -14,7 +15,9 @@ void log_line(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "caravan: %s\n", text_printable(line));
+    // Not through stdio: llama.cpp's handler for Ctrl-C waits for a thread that would need the lock on
+    // stderr.
+    dprintf(STDERR_FILENO, "caravan: %s\n", text_printable(line));
 }
 
 bool log_debug_enabled(void) {

@@ -53,9 +53,9 @@ status weights_note_file(struct weights *weights, const struct message *command,
     snprintf(origin->label, sizeof origin->label, "%.*s", LABEL_BYTES - 1, slash ? slash + 1 : path);
     origin->same_file = open_same_file(path, command);
     const struct storage *storage = &session.config.storage;
-    if (origin->same_file < 0 && *storage->models)
+    if (!session.client_is_local && *storage->models)
         origin->library = library_open(storage->models, command->file.size);
-    // Shared memory is as quick as any disk, so for a local client the store would only be a second copy.
+    // Shared memory is as quick as any disk, so a local client is spared the hashing, and a second copy.
     *wants_digests = !session.client_is_local && (origin->library || storage->has_store);
     *wants_offers = *wants_digests || origin->same_file >= 0;
     return STATUS_OK;
