@@ -108,7 +108,9 @@ extern struct cluster cluster;
 
 // Above 0 while this thread holds one of our locks or drives the links. A call that finds it so on entry
 // comes from a signal handler.
-extern _Thread_local volatile sig_atomic_t cluster_depth;
+// Its storage is static, since the kind that a loaded library usually gets is allocated on first use.
+#define STATIC_THREAD_LOCAL __attribute__((tls_model("initial-exec"))) _Thread_local
+extern STATIC_THREAD_LOCAL volatile sig_atomic_t cluster_depth;
 
 static inline void cluster_lock(void) {
     cluster_depth++;

@@ -14,7 +14,7 @@
 #include <string.h>
 
 struct cluster cluster = {.order = PTHREAD_MUTEX_INITIALIZER};
-_Thread_local volatile sig_atomic_t cluster_depth;
+STATIC_THREAD_LOCAL volatile sig_atomic_t cluster_depth;
 
 // llama.cpp puts the devices of a registry with this name first in a split.
 static const char *registry_name(ggml_backend_reg_t registry) {

@@ -44,7 +44,8 @@ static void test_every_type(void) {
     struct message message;
     CHECK(message_decode((const uint8_t[]){MESSAGE_TYPE_COUNT, 0}, 2, &message, &error) == STATUS_INVALID);
     CHECK(message_decode((const uint8_t[]){MESSAGE_FENCE, 0, 7}, 3, &message, &error) == STATUS_INVALID);
-    CHECK_OK(message_decode((const uint8_t[]){MESSAGE_REPLY, 0, 7}, 3, &message, &error));
+    const uint8_t reply[] = {MESSAGE_REPLY, 0, 7};
+    CHECK_OK(message_decode(reply, 3, &message, &error));
     CHECK(message.payload_size == 1 && message.payload[0] == 7);
 }
 
