@@ -46,6 +46,7 @@ def naming(worker):
     return rf"caravan: .*worker {re.escape(worker.address)}\b"
 
 
+@pytest.mark.undisturbed
 @pytest.mark.parametrize("split", ["layer", "tensor"])
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_worker_killed_mid_generation_is_named_and_no_token_is_wrong(lab, dense, transport, split, victim):
@@ -122,6 +123,7 @@ def test_a_refused_allocation_is_named_on_both_sides(lab, dense, split, limit_mi
     dense.recite(lab, [roomy])
 
 
+@pytest.mark.undisturbed
 @pytest.mark.parametrize("first_is", ["generating", "frozen"])
 def test_a_second_client_is_answered_while_the_first_is_busy(lab, dense, transport, first_is):
     workers = lab.workers(2)

@@ -118,6 +118,7 @@ def test_a_memory_limit_grants_400_mib_and_then_refuses_200(lab, limit, clients)
     assert second.ask("echo", 1, "touched", 1) == "1"
 
 
+@pytest.mark.undisturbed
 def test_free_memory_is_what_the_machine_has_available(lab):
     free_mib = Stepper(lab, [lab.worker()]).free_mib()
     memory = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/meminfo").read_text()))
@@ -155,6 +156,7 @@ def busy_seconds(pids):
     return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")
 
 
+@pytest.mark.undisturbed
 def test_a_loaded_model_idles_on_under_one_percent_of_a_core(lab, dense, transport):
     workers = lab.workers(2, "-t", 2)
     client = Stepper(lab, workers).begin(dense, split="tensor")

@@ -118,6 +118,7 @@ def test_without_a_store_nothing_is_hashed_or_kept(lab, dense):
     assert not store.folder.exists()
 
 
+@pytest.mark.undisturbed
 def test_a_slow_disk_is_written_after_the_load_and_read_only_in_part(lab, dense):
     store = Store(lab)
     worker = store.worker(env=faulty_disk(write_ms=150, read_ms=100))
@@ -138,6 +139,7 @@ def slow_link(lab):
     return worker_on(lab, network.hosts[0]), network.hosts[1].enter
 
 
+@pytest.mark.undisturbed
 def test_a_slow_disk_still_beats_a_slower_link(lab):
     network, store = make_network(lab, 2), Store(lab)
     host, client = network.hosts

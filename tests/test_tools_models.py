@@ -1,5 +1,6 @@
 """The models that tools/ makes are what llama.cpp takes them for."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType, GGUFReader, dequantize
 
 from bench.text import english_text
+from tests.support.lab import CLIENT_ENVIRONMENT
 from tools.cache import cached
 from tools.models import REAL_MODEL_F16, model
 from tools.programs import BIN_DIR, llvmpipe_environment, quantize, run
@@ -17,9 +19,14 @@ from tools.timing_model import FILE_TYPES, LLAMA_1B, WEIGHT_RMS, random_blocks, 
 NARROW_1B = replace(LLAMA_1B, width=256, ffn_width=256, heads=4, kv_heads=1, vocabulary=512)
 
 
+def run_whole(command, env=None):
+    """Without the preloaded library, a program can lose the end of its output."""
+    return run(command, {**os.environ, **CLIENT_ENVIRONMENT, **(env or {})})
+
+
 def complete(path, prompt, tokens, *options, env=None):
     arguments = ["-m", path, "-p", prompt, "-n", str(tokens), "--temp", "0", "--no-display-prompt", "-t", "1"]
-    return run([BIN_DIR / "llama-completion", *arguments, "-c", "256", *options], env).stdout
+    return run_whole([BIN_DIR / "llama-completion", *arguments, "-c", "256", *options], env).stdout
 
 
 def recites(path, shape, *options, env=None):
@@ -67,7 +74,7 @@ def test_the_real_model_answers_through_its_chat_template():
 
 def test_the_real_model_predicts_english():
     arguments = ["-m", model(REAL_MODEL_F16), "-p", english_text(), "-c", "256", "-b", "256", "--chunks", "1"]
-    log = run([BIN_DIR / "llama-perplexity", *arguments]).stderr
+    log = run_whole([BIN_DIR / "llama-perplexity", *arguments]).stderr
     assert float(re.search(r"PPL = ([\d.]+)", log)[1]) < 25
 
 

@@ -25,6 +25,7 @@ def read_spans(lab):
     return dict(spans)
 
 
+@pytest.mark.undisturbed
 def test_a_trace_has_the_client_and_every_worker_on_one_clock(lab, dense):
     workers = lab.workers(2)
     dense.recite(lab, workers, "-sm", "tensor", env=TRACE)

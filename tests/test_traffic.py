@@ -29,7 +29,8 @@ def test_a_long_context_costs_no_more_bytes_a_token(lab, small, split, flash_att
 
     def bytes_a_token(filled):
         """From the client, and from each worker."""
-        workers = lab.workers(3, env=DEBUG)
+        # Layers go by free memory, and equal thirds would leave it to rounding whether each worker gets one.
+        workers = [lab.worker("-m", mib, env=DEBUG) for mib in (2000, 2050, 2100)]
         client = Stepper(lab, workers)
         client.begin(draft, split=split, cells=2048, filled=filled, flash_attention=flash_attention)
         said = client.generate(2)
