@@ -112,7 +112,7 @@ def _counts(setup: Caravan, workload: Workload) -> list[float]:
         workers = Traffic("".join(worker.process.log() for worker in client.workers))
     # Every token ends in a read from the same worker. The first token also carries the graphs.
     last = re.escape(Traffic(log).messages("READ")[-1].to)
-    reads = [read.start() for read in re.finditer(rf"to {last}: READ, \d+ bytes", log)]
+    reads = [read.start() for read in re.finditer(rf"caravan: to {last}: READ, \d+ bytes", log)]
     sent, steps = Traffic(log[reads[0] : reads[-1]]), len(reads) - 1
     from_client = [len(sent.messages()), sent.size(), sent.flushes.total(), sent.round_trips]
     among = workers.messages("PEER_DATA", "PEER_CREDIT")

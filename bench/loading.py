@@ -40,7 +40,7 @@ def _sent_bytes(client: Client) -> int:
 
 
 def _start(client: Client, model: Path) -> Start:
-    arguments = ["-m", str(model), "-fa", "1", "-p", "0", "-n", "1", "-r", "1", "--no-warmup"]
+    arguments = ["-m", str(model), *"-ngl 999 -fa 1 -p 0 -n 1 -r 1 --no-warmup".split()]
     sent, began, anonymous_kib = _sent_bytes(client), time.monotonic(), 0
     with client.running("llama-bench", arguments) as process:
         while process.popen.poll() is None:
