@@ -17,12 +17,16 @@ from tools.programs import run
 
 ETHERNET_MEGABITS = 1000
 SAMPLE_SECONDS = 0.01
+ONE_TOKEN = "-ngl 999 -fa 1 -p 0 -n 1 -r 1 --no-warmup"
 
 # With less, the shaper cuts up every packet in software, and two saturated links take a whole core.
 BURST_BYTES = 256 * 1024
 
 # A worker may go on writing its cache for this long after the client has left.
 SETTLE_SECONDS = 4
+
+# One short run may not be long enough to store a large model that came over a quick link.
+STATES = ("cold", "warm", "warm again")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def _sent_bytes(client: Client) -> int:
 
 
 def _start(client: Client, model: Path) -> Start:
-    arguments = ["-m", str(model), *"-ngl 999 -fa 1 -p 0 -n 1 -r 1 --no-warmup".split()]
+    arguments = ["-m", str(model), *ONE_TOKEN.split()]
     sent, began, anonymous_kib = _sent_bytes(client), time.monotonic(), 0
     with client.running("llama-bench", arguments) as process:
         while process.popen.poll() is None:
@@ -57,10 +61,12 @@ def _cold_and_warm(setup: Cluster, model: Path, on_ethernet: bool) -> dict[str, 
     with replace(setup, caches=True, delay_ms=0 if on_ethernet else None).start() as client:
         if client.network:
             client.network.limit_rate(ETHERNET_MEGABITS, client.network.hosts[:-1], BURST_BYTES)
-        cold = _start(client, model)
-        time.sleep(SETTLE_SECONDS)
-        os.sync()
-        return {"cold": cold, "warm": _start(client, model)}
+        starts = {}
+        for state in STATES:
+            starts[state] = _start(client, model)
+            time.sleep(SETTLE_SECONDS)
+            os.sync()
+        return starts
 
 
 def compare_starts(setups: Sequence[Cluster], model: Path, on_ethernet: bool, rounds: int) -> None:
