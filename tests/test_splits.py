@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.privileged import make_network, worker_on
 from tests.support.stepper import Stepper
+from tools.models import model as real_model
 from tools.traffic import DEBUG, Traffic
 
 SPLITS = ["layer", "tensor"]
@@ -107,3 +108,12 @@ def test_workers_link_directly_when_only_one_can_call(lab, dense, blocked):
     result = recite_split(lab, dense, workers, "tensor", prefix=here.enter)
     assert_direct(result, workers)
     assert f"{workers[blocked[1]].address} reaches {workers[blocked[0]].address}" in result.log
+
+
+def test_a_tied_head_is_shared_out_as_the_model_is(lab):
+    workers = lab.workers(2, env=DEBUG)
+    command = ["llama-completion", "-m", real_model(), "-t", 1, "-c", 256, "-no-cnv", "--temp", 0, "-n", 8]
+    result = lab.run(workers, *command, "-p", "one, two, three, four,", "-sm", "tensor", "-ts", "2,1")
+    assert "four, five, six, seven" in result.output
+    first, second = (Traffic(worker.log()).size("REPLY") for worker in workers)
+    assert first / second == pytest.approx(2, rel=0.25)

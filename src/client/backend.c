@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "client/failure.h"
+#include "client/heads.h"
 #include "client/stream.h"
 #include "client/trace.h"
 #include "client/transfers.h"
@@ -11,19 +12,38 @@
 static ggml_guid guid = {'c',  'a',  'r',  'a',  'v',  'a',  'n',  0x9d,
                          0x41, 0xe6, 0x0b, 0x72, 0xc8, 0x35, 0xfa, 0x17};
 
-// The context of a backend or an event: the reads that it covers. Their bytes reach the caller's memory only
-// when it synchronises, because llama.cpp frees the destination of a read that it never waited for.
+// The reads that a backend or an event covers. Their bytes reach the caller's memory only when it
+// synchronises, because llama.cpp frees the destination of a read that it never waited for.
 struct marker {
     _Atomic uint64_t claimant;
-    _Atomic uint64_t ticket; // of the last; 0 once they have all been delivered
+    _Atomic uint64_t tickets[MAX_DEVICES]; // of the last from each rank; 0 once they have all been delivered
 };
 
-static void marker_await(struct remote_device *device, struct marker *marker) {
-    uint64_t ticket = marker->ticket;
-    if (!ticket) return;
-    stream_claim(device, marker->claimant, ticket, true);
-    transfer_await(device, ticket);
-    atomic_compare_exchange_strong(&marker->ticket, &ticket, 0);
+struct backend_context {
+    struct marker marker;
+    struct head *head; // NULL outside a tensor split
+};
+
+static struct marker *marker_of(ggml_backend_t backend) {
+    return &((struct backend_context *)backend->context)->marker;
+}
+
+static void marker_await(struct marker *marker) {
+    uint64_t tickets[MAX_DEVICES];
+    size_t count = cluster.device_count;
+    for (size_t rank = 0; rank < count; rank++) {
+        tickets[rank] = marker->tickets[rank];
+        if (tickets[rank]) stream_claim(&cluster.devices[rank], marker->claimant, tickets[rank], true);
+    }
+    for (size_t rank = 0; rank < count; rank++) {
+        if (!tickets[rank]) continue;
+        transfer_await(&cluster.devices[rank], tickets[rank]);
+        atomic_compare_exchange_strong(&marker->tickets[rank], &tickets[rank], 0);
+    }
+}
+
+void backend_share_head(ggml_backend_t backend, struct head *head) {
+    ((struct backend_context *)backend->context)->head = head;
 }
 
 struct remote_device *backend_device(ggml_backend_t backend) {
@@ -35,11 +55,12 @@ static const char *backend_name(ggml_backend_t backend) {
 }
 
 static void backend_synchronize(ggml_backend_t backend) {
-    marker_await(backend_device(backend), backend->context);
+    marker_await(marker_of(backend));
 }
 
 static void backend_release(ggml_backend_t backend) {
-    stream_claim(backend_device(backend), ((struct marker *)backend->context)->claimant, UINT64_MAX, false);
+    for (size_t rank = 0; rank < cluster.device_count; rank++)
+        stream_claim(&cluster.devices[rank], marker_of(backend)->claimant, UINT64_MAX, false);
     free(backend->context);
     free(backend);
 }
@@ -61,10 +82,13 @@ static void backend_read_rows(ggml_backend_t backend, const struct ggml_tensor *
         ggml_backend_tensor_get_2d(tensor, data, offset, size, rows, tensor_stride, host_stride);
         return;
     }
-    struct marker *marker = backend->context;
-    uint64_t ticket = transfer_read(
-        tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, marker->claimant);
-    if (ticket) marker->ticket = ticket;
+    struct marker *marker = marker_of(backend);
+    uint64_t tickets[MAX_DEVICES] = {0};
+    heads_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, marker->claimant,
+               tickets);
+    for (size_t rank = 0; rank < MAX_DEVICES; rank++) {
+        if (tickets[rank]) marker->tickets[rank] = tickets[rank];
+    }
 }
 
 static void backend_read(ggml_backend_t backend, const struct ggml_tensor *tensor, void *data, size_t offset,
@@ -83,18 +107,21 @@ static enum ggml_status backend_compute(ggml_backend_t backend, struct ggml_cgra
     struct error error;
     int64_t start_ns = trace_is_on() ? clock_now_ns() : 0;
     cluster_lock();
-    if (!cluster.failed && graph_cache_run(device, graph, &error) != STATUS_OK)
+    struct head *head = ((struct backend_context *)backend->context)->head;
+    if (!cluster.failed && (head ? head_run(head, device, graph, &error)
+                                 : graph_cache_run(device, graph, &error)) != STATUS_OK) {
         failure_raise(device->remote, error.text);
+    }
     cluster_unlock();
     trace_client_span("queue graph", device, start_ns);
     return cluster.failed ? GGML_STATUS_FAILED : GGML_STATUS_SUCCESS;
 }
 
 static void backend_event_record(ggml_backend_t backend, ggml_backend_event_t event) {
-    const struct marker *from = backend->context;
+    const struct marker *from = marker_of(backend);
     struct marker *to = event->context;
     to->claimant = from->claimant;
-    to->ticket = from->ticket;
+    for (size_t rank = 0; rank < cluster.device_count; rank++) to->tickets[rank] = from->tickets[rank];
 }
 
 // Work on one device is ordered by its stream, and work on two by the copies between them.
@@ -105,8 +132,8 @@ static void backend_event_wait(ggml_backend_t backend, ggml_backend_event_t even
 static ggml_backend_t device_open(ggml_backend_dev_t device, const char *parameters) {
     (void)parameters;
     static _Atomic uint64_t last_claimant;
-    struct marker *marker = alloc_zeroed(1, sizeof *marker);
-    marker->claimant = ++last_claimant;
+    struct backend_context *context = alloc_zeroed(1, sizeof *context);
+    context->marker.claimant = ++last_claimant;
     ggml_backend_t backend = alloc_zeroed(1, sizeof *backend);
     *backend = (struct ggml_backend){.guid = &guid,
                                      .methods = {.name = backend_name,
@@ -121,7 +148,7 @@ static ggml_backend_t device_open(ggml_backend_dev_t device, const char *paramet
                                                  .event_record = backend_event_record,
                                                  .event_wait = backend_event_wait},
                                      .device = device,
-                                     .context = marker};
+                                     .context = context};
     return backend;
 }
 
@@ -189,7 +216,8 @@ static void device_event_free(ggml_backend_dev_t device, ggml_backend_event_t ev
 }
 
 static void device_event_synchronize(ggml_backend_dev_t device, ggml_backend_event_t event) {
-    marker_await(device->context, event->context);
+    (void)device;
+    marker_await(event->context);
 }
 
 const struct device_methods remote_device_methods = {.name = device_name,

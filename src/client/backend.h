@@ -11,3 +11,7 @@ extern const struct device_methods remote_device_methods;
 
 // NULL if the backend is not one of ours.
 struct remote_device *backend_device(ggml_backend_t backend);
+
+// For a backend of ours in a tensor split. The head must last for as long as the backend computes.
+struct head;
+void backend_share_head(ggml_backend_t backend, struct head *head);

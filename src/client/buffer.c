@@ -2,6 +2,8 @@
 
 #include "base/log.h"
 #include "client/failure.h"
+#include "client/heads.h"
+#include "client/mirrors.h"
 #include "client/sessions.h"
 #include "client/stream.h"
 #include "client/transfers.h"
@@ -14,6 +16,8 @@ struct remote_buffer {
     uint64_t handle;
     enum ggml_backend_buffer_usage usage; // as the worker knows it
 };
+
+static uint64_t allocated_bytes[MAX_DEVICES]; // by rank
 
 // 0 if none is left.
 static uint64_t take_handle(struct remote_device *device) {
@@ -37,6 +41,9 @@ static void buffer_release(ggml_backend_buffer_t buffer) {
     cluster_lock();
     uploads_cancel(self->device, self->handle);
     graph_cache_drop_users(&self->device->graphs, self->handle);
+    mirrors_forget(self->device, self->handle);
+    heads_forget(self->device, self->handle);
+    allocated_bytes[self->device->rank] -= buffer->size;
     stream_send(self->device, (struct message){.type = MESSAGE_RELEASE, .release = {self->handle}});
     return_handle(self->device, self->handle);
     cluster_unlock();
@@ -103,6 +110,12 @@ static void buffer_clear(ggml_backend_buffer_t buffer, uint8_t value) {
 static void buffer_write_rows(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data,
                               GGML_ABI_ROWS) {
     pass_on_usage(buffer);
+    if (rows == 1 && size == ggml_nbytes(tensor) && tensor->ne[1] > 1 &&
+        !(tensor->flags & GGML_TENSOR_FLAG_INPUT)) {
+        cluster_lock();
+        mirrors_note_write(tensor, data, allocated_bytes[device_of(tensor)->rank]);
+        cluster_unlock();
+    }
     transfer_write(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride});
 }
 
@@ -113,9 +126,11 @@ static void buffer_write(ggml_backend_buffer_t buffer, struct ggml_tensor *tenso
 
 static void buffer_read_rows(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
                              GGML_ABI_ROWS) {
-    transfer_await(
-        ((struct remote_buffer *)buffer->context)->device,
-        transfer_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, 0));
+    (void)buffer;
+    uint64_t tickets[MAX_DEVICES] = {0};
+    heads_read(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride}, 0, tickets);
+    for (size_t rank = 0; rank < cluster.device_count; rank++)
+        transfer_await(&cluster.devices[rank], tickets[rank]);
 }
 
 static void buffer_read(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
@@ -172,6 +187,9 @@ static ggml_backend_buffer_t type_allocate(ggml_backend_buffer_type_t type, size
     }
     struct remote_buffer *self = alloc_zeroed(1, sizeof *self);
     *self = (struct remote_buffer){.device = type->context, .handle = handle};
+    cluster_lock();
+    allocated_bytes[self->device->rank] += size;
+    cluster_unlock();
     return ggml_backend_buffer_init(type, methods, self, size);
 }
 

@@ -1,6 +1,7 @@
 #include "client/sums.h"
 
 #include "client/backend.h"
+#include "client/heads.h"
 #include "client/routes.h"
 #include "client/stream.h"
 
@@ -11,6 +12,7 @@ struct group {
     struct remote_device *devices[MAX_DEVICES];
     uint32_t rank_mask;
     enum wire_type wire_type;
+    struct head *head;
 };
 
 void *sums_open(ggml_backend_t *backends, size_t count) {
@@ -22,12 +24,15 @@ void *sums_open(ggml_backend_t *backends, size_t count) {
         group.rank_mask |= 1u << device->rank;
         if (device->remote != group.devices[0]->remote) group.wire_type = cluster.wire_type;
     }
+    group.head = head_open(group.rank_mask);
+    for (size_t i = 0; i < count; i++) backend_share_head(backends[i], group.head);
     struct group *kept = alloc_zeroed(1, sizeof *kept);
     *kept = group;
     return kept;
 }
 
 void sums_close(void *group) {
+    head_close(((struct group *)group)->head);
     free(group);
 }
 

@@ -107,14 +107,23 @@ void layouts_commit(struct layouts *layouts) {
     }
 }
 
+// The region's own shape, or a run of its one matrix's rows that splits no panel.
+static bool fits_panels(const struct region *region, int lanes, const struct ggml_tensor *weights) {
+    uintptr_t start = (uintptr_t)weights->data, end = start + ggml_nbytes(weights);
+    if (start < (uintptr_t)region->data || end > region_end(region)) return false;
+    if (end - start == region->size_bytes) return region->matrix_rows == weights->ne[1];
+    return region->size_bytes == region->matrix_rows * region->row_bytes && ggml_is_matrix(weights) &&
+           !weights->view_src && (start - (uintptr_t)region->data) % (lanes * region->row_bytes) == 0 &&
+           (weights->ne[1] % lanes == 0 || end == region_end(region));
+}
+
 bool layouts_holds(const struct layouts *layouts, const struct ggml_tensor *weights) {
     size_t index = first_after(layouts, weights->data);
     if (index == layouts->count) return false;
     const struct region *region = &layouts->regions[index];
-    return region->state != REGION_STANDARD && region->data == weights->data &&
-           region->type == weights->type && region->matrix_rows == weights->ne[1] &&
-           region->row_bytes == weights->nb[1] && region->size_bytes == ggml_nbytes(weights) &&
-           ggml_is_contiguous(weights);
+    return region->state != REGION_STANDARD && region->type == weights->type &&
+           region->row_bytes == weights->nb[1] && ggml_is_contiguous(weights) &&
+           fits_panels(region, layouts->workspace->kernels->lanes, weights);
 }
 
 void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes) {

@@ -164,6 +164,29 @@ static void test_tied_head(struct rig *rig) {
     engine_plan_free(embedding);
 }
 
+// As a rank of a tensor split uses its share of a tied head.
+static void test_runs_of_rows(struct rig *rig) {
+    struct ggml_context *context = rig->scene.context;
+    struct ggml_tensor *input = scene_tensor(&rig->scene, GGML_TYPE_F32, DEPTH, 2, 1, 1);
+    struct ggml_tensor *part = ggml_new_tensor_2d(context, rig->weights->type, DEPTH, 2 * ROWS);
+    part->data = rig->weights->data;
+    engine_expect_weights(rig->engine, part);
+    static const int runs[][2] = {{0, 64}, {64, 2 * ROWS - 64}, {3, 64}};
+    for (size_t i = 0; i < COUNT_OF(runs); i++) {
+        CHECK(!is_standard(rig));
+        size_t row_bytes = rig->weights->nb[1], offset = runs[i][0] * row_bytes;
+        part = ggml_new_tensor_2d(context, rig->weights->type, DEPTH, runs[i][1]);
+        part->data = (char *)rig->weights->data + offset;
+        struct ggml_tensor *actual = ggml_mul_mat(context, part, input);
+        struct ggml_tensor *expected = ggml_mul_mat(
+            context, ggml_view_2d(context, rig->standard, DEPTH, runs[i][1], row_bytes, offset), input);
+        run(rig, actual);
+        run(rig, expected);
+        CHECK(tensors_equal(actual, expected));
+    }
+    CHECK(is_standard(rig)); // the last run split a panel
+}
+
 static void test_forgotten_memory_starts_afresh(struct rig *rig) {
     for (int life = 0; life < 3; life++) {
         lay_out(rig);
@@ -186,6 +209,7 @@ int main(void) {
         test_older_plan_writes_them,
         test_handed_to_ggml,
         test_tied_head,
+        test_runs_of_rows,
         test_forgotten_memory_starts_afresh,
     };
     const struct kernels *kernels;
