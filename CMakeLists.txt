@@ -35,12 +35,18 @@ find_path(VERBS_INCLUDE_DIR infiniband/verbs.h HINTS ${CMAKE_SOURCE_DIR}/.deps/e
 find_path(GGML_INCLUDE_DIR ggml-backend.h REQUIRED)
 find_library(GGML_LIBRARY ggml REQUIRED)
 find_library(GGML_BASE_LIBRARY ggml-base REQUIRED)
+find_path(JANSSON_INCLUDE_DIR jansson.h REQUIRED)
+find_library(JANSSON_LIBRARY jansson REQUIRED)
 find_program(LLAMA_BENCH llama-bench REQUIRED)
 cmake_path(GET LLAMA_BENCH PARENT_PATH LLAMA_BIN_DIR)
 
 add_library(ggml_api INTERFACE)
 target_include_directories(ggml_api SYSTEM INTERFACE ${GGML_INCLUDE_DIR})
 target_link_libraries(ggml_api INTERFACE ${GGML_LIBRARY} ${GGML_BASE_LIBRARY})
+
+add_library(json_api INTERFACE)
+target_include_directories(json_api SYSTEM INTERFACE ${JANSSON_INCLUDE_DIR})
+target_link_libraries(json_api INTERFACE ${JANSSON_LIBRARY})
 
 # Searched last, since that folder also holds the headers of rdma-core's own dependencies.
 add_library(verbs_api INTERFACE)

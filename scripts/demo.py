@@ -44,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         result = subprocess.run(
             command,
-            env={"CARAVAN_HOME": home, **os.environ},
+            env={"CARAVAN_HOME": home, **os.environ, "CARAVAN_DISCOVERY": "off"},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,

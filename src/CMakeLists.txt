@@ -14,6 +14,8 @@ caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto verbs_api ${CMAKE_
 caravan_folder(store caravan_wire OpenSSL::Crypto)
 target_include_directories(caravan_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 caravan_folder(worker caravan_link caravan_store caravan_cpu)
+caravan_folder(cluster caravan_worker json_api ${CMAKE_DL_LIBS})
+target_compile_definitions(caravan_cluster PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
 # The loops over activations are written for the compiler to vectorise.
 set_source_files_properties(wire/narrowing.c worker/collectives.c PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -25,8 +27,7 @@ target_link_options(ggml-caravan PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodele
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(caravan ${cli_sources})
-target_compile_definitions(caravan PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
-target_link_libraries(caravan PRIVATE caravan_worker ${CMAKE_DL_LIBS})
+target_link_libraries(caravan PRIVATE caravan_cluster)
 add_dependencies(caravan ggml-caravan)
 
 # macOS can preload only a shared library, not a module.

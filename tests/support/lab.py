@@ -101,6 +101,8 @@ class Lab:
         # The client's own GPUs would take part in every split.
         self.env |= {
             "CARAVAN_HOME": str(self.home),
+            # Only tests on a network of their own turn it on.
+            "CARAVAN_DISCOVERY": "off",
             "GGML_VK_VISIBLE_DEVICES": "",
             "CUDA_VISIBLE_DEVICES": "",
         }
