@@ -48,6 +48,22 @@ add_library(json_api INTERFACE)
 target_include_directories(json_api SYSTEM INTERFACE ${JANSSON_INCLUDE_DIR})
 target_link_libraries(json_api INTERFACE ${JANSSON_LIBRARY})
 
+find_path(HTTP_INCLUDE_DIR microhttpd.h REQUIRED)
+find_library(HTTP_LIBRARY microhttpd REQUIRED)
+add_library(http_api INTERFACE)
+target_include_directories(http_api SYSTEM INTERFACE ${HTTP_INCLUDE_DIR})
+target_link_libraries(http_api INTERFACE ${HTTP_LIBRARY})
+
+# Bonjour is part of the C library on macOS.
+add_library(mdns_api INTERFACE)
+if(NOT APPLE)
+  find_path(AVAHI_INCLUDE_DIR avahi-core/core.h HINTS ${CMAKE_SOURCE_DIR}/.deps/envs/mdns/include REQUIRED)
+  find_library(AVAHI_CORE_LIBRARY avahi-core HINTS ${AVAHI_INCLUDE_DIR}/../lib REQUIRED)
+  find_library(AVAHI_COMMON_LIBRARY avahi-common HINTS ${AVAHI_INCLUDE_DIR}/../lib REQUIRED)
+  target_compile_options(mdns_api INTERFACE -idirafter${AVAHI_INCLUDE_DIR})
+  target_link_libraries(mdns_api INTERFACE ${AVAHI_CORE_LIBRARY} ${AVAHI_COMMON_LIBRARY})
+endif()
+
 # Searched last, since that folder also holds the headers of rdma-core's own dependencies.
 add_library(verbs_api INTERFACE)
 target_compile_options(verbs_api INTERFACE -idirafter${VERBS_INCLUDE_DIR})

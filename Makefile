@@ -9,6 +9,7 @@ DEPS := .deps/.installed
 LINT_DEPS := .deps/envs/lint/.installed
 # macOS has the verbs headers in its SDK.
 VERBS_DEPS := $(if $(filter Linux,$(shell uname)),.deps/envs/verbs/.installed)
+MDNS_DEPS := $(if $(filter Linux,$(shell uname)),.deps/envs/mdns/.installed)
 CROSS_DEPS := .deps/envs/cross/.installed
 VULKAN_DEPS := .deps/envs/vulkan/.installed
 
@@ -51,7 +52,7 @@ clean: ## Remove what was built; keep .deps/ and .models/
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
-configure: $(DEPS) $(VERBS_DEPS)
+configure: $(DEPS) $(VERBS_DEPS) $(MDNS_DEPS)
 	@$(BIN)/cmake -S . -B "$(BUILD)" -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
 		-DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCARAVAN_SANITIZE=$(or $(SANITIZE),0) \
 		-DCARAVAN_WERROR=$(or $(WERROR),0) >/dev/null

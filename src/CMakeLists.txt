@@ -14,7 +14,7 @@ caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto verbs_api ${CMAKE_
 caravan_folder(store caravan_wire OpenSSL::Crypto)
 target_include_directories(caravan_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 caravan_folder(worker caravan_link caravan_store caravan_cpu)
-caravan_folder(cluster caravan_worker json_api ${CMAKE_DL_LIBS})
+caravan_folder(cluster caravan_worker json_api http_api mdns_api ${CMAKE_DL_LIBS})
 target_compile_definitions(caravan_cluster PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
 # The loops over activations are written for the compiler to vectorise.
 set_source_files_properties(wire/narrowing.c worker/collectives.c PROPERTIES COMPILE_OPTIONS -O3)
