@@ -71,9 +71,12 @@ struct activation {
         ACTIVATION_SILU,
         ACTIVATION_GELU,
         ACTIVATION_GELU_QUICK,
+        ACTIVATION_SOFTPLUS,
+        ACTIVATION_SQUARE,
+        ACTIVATION_CLAMP,
         ACTIVATION_CLAMPED_SILU,
     } kind;
-    float alpha, limit; // of ACTIVATION_CLAMPED_SILU
+    float alpha, limit; // of ACTIVATION_CLAMPED_SILU; the lower and upper bounds of ACTIVATION_CLAMP
 };
 
 // score = soft_cap * tanh(value * scale / soft_cap) + slope * mask
@@ -85,6 +88,8 @@ struct score_bias {
     bool mask_is_half;
 };
 
+#define SORT_MAX_VALUES 1024
+
 // `out` may be the same row as an input.
 struct row_kernels {
     // `b` holds `count` values, or just one if `b_is_scalar`.
@@ -92,6 +97,10 @@ struct row_kernels {
                     int64_t count);
     void (*scale)(float *out, const float *in, float factor, float bias, int64_t count);
     void (*add_scaled)(float *out, const float *in, float factor, int64_t count);
+    // Of the values, or of their squares.
+    float (*sum)(const float *in, bool squared, int64_t count);
+    // The indices of at most SORT_MAX_VALUES values, in order. Equal values keep theirs.
+    void (*sort)(int32_t *indices, const float *in, bool descends, int64_t count);
     // Divides by the root mean square, after taking off the mean if `centered`. `weights` may be NULL.
     void (*normalize)(float *out, const float *in, const float *weights, bool centered, float epsilon,
                       int64_t count);
@@ -110,12 +119,41 @@ struct row_kernels {
     float (*exponentiate)(float *scores, float peak, int64_t count);
 };
 
+#define CONVOLUTION_MAX_TAPS 4
+
+// outputs[step][channel] = the channel's filter . its signal from `step` on
+struct convolution {
+    const uint8_t *signals, *filters; // a row of floats for each channel
+    size_t signal_stride, filter_stride;
+    float *outputs;
+    size_t output_stride; // in floats
+    int64_t channel_count, step_count, tap_count;
+};
+
+// One token of the gated delta rule, on consecutive rows of a state. For each row r:
+//     row = before[r] * decays;  after[r] = row + key * rate * (values[r] - row . key)
+//     outputs[r] = after[r] . query * output_scale
+struct delta_step {
+    const float *before;
+    float *after; // may be `before`
+    int64_t row_count, width;
+    const float *query, *key, *decays, *values;
+    float *outputs;
+    float rate, output_scale;
+};
+
+struct recurrent_kernels {
+    void (*convolve)(const struct convolution *job);
+    void (*apply_delta)(const struct delta_step *step);
+};
+
 struct kernels {
     const char *name;
     int lanes;
     const struct quant_kernels *quant;  // by ggml type; all NULL where the type is not covered
     const struct float_kernels *floats; // likewise
     const struct row_kernels *rows;
+    const struct recurrent_kernels *recurrent;
 };
 
 // The sets that this processor runs, from the portable one at index 0 to the best; NULL past the last.

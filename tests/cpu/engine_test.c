@@ -76,7 +76,7 @@ static struct ggml_tensor *mixed_chain(struct scene *scene) {
     struct ggml_context *context = scene->context;
     struct ggml_tensor *node = ggml_cos(context, ggml_sin(context, scene_tensor(scene, F32, 512, 300, 1, 1)));
     node = ggml_scale(context, ggml_reshape_2d(context, node, 256, 600), 2.0f);
-    return ggml_silu(context, ggml_sum_rows(context, node));
+    return ggml_silu(context, ggml_mean(context, node));
 }
 
 static void test_mixing_with_ggml(void) {

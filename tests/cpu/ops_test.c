@@ -5,6 +5,7 @@
 #include "scene.h"
 
 #include <math.h>
+#include <string.h>
 
 #define F32 GGML_TYPE_F32
 #define F16 GGML_TYPE_F16
@@ -180,9 +181,9 @@ static struct ggml_tensor *norm(struct scene *scene, int round, double *toleranc
 }
 
 static struct ggml_tensor *unary(struct scene *scene, int round, double *tolerance) {
-    static const enum ggml_unary_op ops[] = {GGML_UNARY_OP_GELU,    GGML_UNARY_OP_GELU_QUICK,
-                                             GGML_UNARY_OP_SILU,    GGML_UNARY_OP_RELU,
-                                             GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_TANH};
+    static const enum ggml_unary_op ops[] = {
+        GGML_UNARY_OP_GELU,    GGML_UNARY_OP_GELU_QUICK, GGML_UNARY_OP_SILU,    GGML_UNARY_OP_RELU,
+        GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_TANH,       GGML_UNARY_OP_SOFTPLUS};
     int which = round % COUNT_OF(ops);
     struct ggml_tensor *in = whole(scene, F32, pick_shape(scene, 1));
     *tolerance = which < 2 ? HALF_ROUNDING : FLOAT_ROUNDING;
@@ -214,6 +215,93 @@ static struct ggml_tensor *rope(struct scene *scene, int round, double *toleranc
         scene->context, in, positions, factors, rotated,
         round % 2 ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL, 4096, 10000.0f, is_yarn ? 0.25f : 1.0f,
         is_yarn ? 0.8f : 0.0f, 1.1f, 32.0f, 1.0f);
+}
+
+static struct ggml_tensor *sectioned_rope(struct scene *scene, int round, double *tolerance) {
+    struct shape shape = pick_shape(scene, 16);
+    struct ggml_tensor *in = whole_or_view(scene, F32, shape);
+    struct ggml_tensor *positions = scene_indices(scene, GGML_TYPE_I32, 100, 4 * shape.ne2, 1, 1);
+    int sections[4], rotated = (int)(2 * PICK(1, shape.ne0 / 2));
+    for (int i = 0; i < 4; i++) sections[i] = (int)PICK(i == round % 3, 4);
+    *tolerance = 5 * FLOAT_ROUNDING;
+    return ggml_rope_multi(scene->context, in, positions, NULL, rotated, sections,
+                           round % 2 ? GGML_ROPE_TYPE_IMROPE : GGML_ROPE_TYPE_MROPE, 4096, 10000.0f, 1.0f,
+                           0.0f, 1.0f, 32.0f, 1.0f);
+}
+
+static struct ggml_tensor *row_function(struct scene *scene, int round, double *tolerance) {
+    struct ggml_tensor *in = whole(scene, F32, pick_shape(scene, 1));
+    *tolerance = FLOAT_ROUNDING;
+    switch (round % 4) {
+    case 0:
+        return ggml_sqr(scene->context, in);
+    case 1:
+        return ggml_clamp(scene->context, in, -0.3f, 0.6f);
+    case 2:
+        return ggml_l2_norm(scene->context, in, PICK(0, 1) ? 1e-6f : 4.0f);
+    default:
+        return ggml_sum_rows(scene->context, in);
+    }
+}
+
+// ggml leaves the order of equal values open, and that of TOP_K's, so this looks at the values chosen.
+static struct ggml_tensor *sort(struct scene *scene, int round, double *tolerance) {
+    struct shape shape = pick_shape(scene, 1);
+    shape.ne2 = shape.ne3 = 1;
+    struct ggml_tensor *in = whole(scene, F32, shape);
+    float *values = in->data;
+    for (int64_t i = 0; round % 2 && i < ggml_nelements(in); i++) values[i] = roundf(9 * values[i]);
+    struct ggml_tensor *indices = round % 3 == 2 ? ggml_top_k(scene->context, in, (int)PICK(1, shape.ne0))
+                                                 : ggml_argsort(scene->context, in, round % 3);
+    struct ggml_tensor *chosen =
+        ggml_get_rows(scene->context, ggml_reshape_3d(scene->context, in, 1, shape.ne0, shape.ne1), indices);
+    *tolerance = round % 3 == 2 ? FLOAT_ROUNDING : EXACT;
+    if (round % 3 < 2) return chosen;
+    return ggml_sum_rows(scene->context, ggml_reshape_2d(scene->context, chosen, indices->ne[0], shape.ne1));
+}
+
+static struct ggml_tensor *concat(struct scene *scene, int round, double *tolerance) {
+    enum ggml_type type = round % 3 ? F32 : F16;
+    struct shape shape = pick_shape(scene, 1);
+    struct ggml_tensor *a = whole_or_view(scene, type, shape);
+    int64_t *const sizes[] = {&shape.ne0, &shape.ne1, &shape.ne2, &shape.ne3};
+    *sizes[round % 4] = PICK(1, 12);
+    struct shape turned = {shape.ne1, shape.ne0, shape.ne2, shape.ne3};
+    struct ggml_tensor *b =
+        PICK(0, 1) ? whole(scene, type, shape) : ggml_transpose(scene->context, whole(scene, type, turned));
+    *tolerance = EXACT;
+    return ggml_concat(scene->context, a, b, round % 4);
+}
+
+static struct ggml_tensor *convolution(struct scene *scene, int round, double *tolerance) {
+    int64_t taps = 4 - round % 3, channels = PICK(1, 300), steps = PICK(0, 2) ? PICK(1, 70) : 1;
+    struct ggml_tensor *signals = scene_tensor(scene, F32, taps - 1 + steps, channels, PICK(1, 3), 1);
+    *tolerance = FLOAT_ROUNDING;
+    return ggml_ssm_conv(scene->context, signals, scene_tensor(scene, F32, taps, channels, 1, 1));
+}
+
+static struct ggml_tensor *delta_net(struct scene *scene, int round, double *tolerance) {
+    struct shape keys = {.ne0 = PICK(2, 75)};
+    keys.ne1 = PICK(1, 3);
+    keys.ne2 = PICK(0, 2) ? PICK(1, 9) : 1;
+    keys.ne3 = PICK(1, 2);
+    struct shape values = keys;
+    values.ne1 *= PICK(1, 2);
+    values.ne3 *= PICK(1, 2);
+    struct shape gates = values;
+    gates.ne0 = 1;
+    struct ggml_tensor *q = whole_or_view(scene, F32, keys), *k = amplified(whole(scene, F32, keys), 0.2f);
+    struct ggml_tensor *v = whole_or_view(scene, F32, values), *rates = whole(scene, F32, gates);
+    struct ggml_tensor *log_decays = whole(scene, F32, round % 2 ? values : gates);
+    struct ggml_tensor *states = scene_tensor(scene, F32, keys.ne0 * keys.ne0 * values.ne1, 1, values.ne3, 1);
+    *tolerance = 5 * FLOAT_ROUNDING;
+    // By hand, because the arguments of ggml_gated_delta_net() differ between versions.
+    struct ggml_tensor *node =
+        ggml_new_tensor_2d(scene->context, F32, keys.ne0 * values.ne1, (keys.ne2 + keys.ne0) * values.ne3);
+    struct ggml_tensor *sources[] = {q, k, v, log_decays, rates, states};
+    memcpy(node->src, sources, sizeof sources);
+    node->op = GGML_OP_GATED_DELTA_NET;
+    return node;
 }
 
 static struct ggml_tensor *get_rows(struct scene *scene, int round, double *tolerance) {
@@ -302,6 +390,12 @@ static const struct op_case {
     {"set_values", set_values, 12},
     {"add_id", add_id, 10},
     {"copy", copy, 80},
+    {"sectioned_rope", sectioned_rope, 24},
+    {"row_function", row_function, 32},
+    {"sort", sort, 30},
+    {"concat", concat, 48},
+    {"convolution", convolution, 24},
+    {"delta_net", delta_net, 24},
 };
 
 #define MAX_SETS 8

@@ -6,12 +6,16 @@
 #define LOAD(row) vec_load_some((row) + at, some)
 #define STORE(row, values) vec_store_some((row) + at, values, some)
 
+INLINE vec_i lane_indices(void) {
+    vec_i indices;
+    for (int lane = 0; lane < LANES; lane++) indices[lane] = lane;
+    return indices;
+}
+
 // The first `some` lanes, and `filler` in the others.
 INLINE vec_f keep_some(vec_f values, int64_t some, float filler) {
     if (some >= LANES) return values;
-    vec_i indices;
-    for (int lane = 0; lane < LANES; lane++) indices[lane] = lane;
-    return vec_select(indices < (int32_t)some, values, vec_splat(filler));
+    return vec_select(lane_indices() < (int32_t)some, values, vec_splat(filler));
 }
 
 // Within a few ulps from -87 to 88; zero below that, and saturated above.
@@ -41,6 +45,15 @@ INLINE vec_f vec_tanh(vec_f x) {
     vec_f series = vec_fma(square, vec_splat(-17.0f / 315), vec_splat(2.0f / 15));
     series = vec_fma(vec_fma(series, square, vec_splat(-1.0f / 3)) * square, x, x);
     return vec_select(square < 0.04f, series, times_sigmoid(vec_splat(2.0f), x + x) - 1.0f);
+}
+
+// log(1 + exp(x)) = max(x, 0) + 2 artanh(e / (2 + e)), where e = exp(-|x|)
+INLINE vec_f vec_softplus(vec_f x) {
+    vec_f small = vec_exp(-vec_abs(x)), ratio = small / (2.0f + small), series = {0};
+    UNROLL for (int power = 13; power > 0; power -= 2) {
+        series = vec_fma(series, ratio * ratio, vec_splat(2.0f / (float)power));
+    }
+    return vec_fma(series, ratio, vec_max((vec_f){0}, x));
 }
 
 INLINE vec_f combined(enum arithmetic kind, vec_f a, vec_f b) {
@@ -77,7 +90,7 @@ static void add_scaled(float *out, const float *in, float factor, int64_t count)
     FOR_EACH_VECTOR(count, STORE(out, vec_fma(LOAD(in), vec_splat(factor), LOAD(out))));
 }
 
-// The mean of the distances from `center`, or of their squares. Four sums hide the latency of an addition.
+// The sum of the distances from `center`, or of their squares. Four sums hide the latency of an addition.
 INLINE float moment(const float *in, float center, bool squared, int64_t count) {
     vec_f sums[4] = {{0}, {0}, {0}, {0}};
     int64_t left = count;
@@ -91,13 +104,37 @@ INLINE float moment(const float *in, float center, bool squared, int64_t count) 
         vec_f distance = keep_some(LOAD(in) - center, some, 0.0f);
         sums[0] += squared ? distance * distance : distance;
     });
-    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3])) / (float)count;
+    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+static float sum(const float *in, bool squared, int64_t count) {
+    return squared ? moment(in, 0.0f, true, count) : moment(in, 0.0f, false, count);
+}
+
+// A value's place is the count of those before it, which takes no branch. The keys order as the floats do,
+// and NaNs have an order too, so the result is always a permutation.
+static void sort(int32_t *indices, const float *in, bool descends, int64_t count) {
+    int32_t keys[SORT_MAX_VALUES + LANES];
+    FOR_EACH_VECTOR(count, {
+        vec_i bits = (vec_i)(LOAD(in) + 0.0f), ordered = bits ^ (bits >> 31 & INT32_MAX);
+        vec_store_words(keys + at, (vec_u)(descends ? ~ordered : ordered));
+    });
+    for (int32_t first = 0; first < count; first += LANES) {
+        vec_i own = (vec_i)vec_load_words(keys + first), places = first + (vec_i){0};
+        int32_t other = 0;
+        for (; other < first; other++) places += keys[other] > own;
+        for (; other < MIN(first + LANES, count); other++) {
+            places -= (keys[other] < own) | ((keys[other] == own) & (other - first < lane_indices()));
+        }
+        for (; other < count; other++) places -= keys[other] < own;
+        for (int lane = 0; lane < MIN(LANES, count - first); lane++) indices[places[lane]] = first + lane;
+    }
 }
 
 static void normalize(float *out, const float *in, const float *weights, bool centered, float epsilon,
                       int64_t count) {
-    float mean = centered ? moment(in, 0.0f, false, count) : 0.0f;
-    float factor = 1.0f / sqrtf(moment(in, mean, true, count) + epsilon);
+    float mean = centered ? sum(in, false, count) / (float)count : 0.0f;
+    float factor = 1.0f / sqrtf(moment(in, mean, true, count) / (float)count + epsilon);
     FOR_EACH_VECTOR(count, {
         vec_f normal = (LOAD(in) - mean) * factor;
         STORE(out, weights ? normal * LOAD(weights) : normal);
@@ -119,6 +156,12 @@ INLINE vec_f activated(struct activation activation, vec_f x, vec_f gate) {
                gate;
     case ACTIVATION_GELU_QUICK:
         return times_sigmoid(x, 1.702f * x) * gate;
+    case ACTIVATION_SOFTPLUS:
+        return vec_softplus(x) * gate;
+    case ACTIVATION_SQUARE:
+        return x * x * gate;
+    case ACTIVATION_CLAMP:
+        return vec_max(vec_min(x, vec_splat(activation.limit)), vec_splat(activation.alpha)) * gate;
     default: {
         vec_f limit = vec_splat(activation.limit), clamped = vec_min(limit, x);
         return times_sigmoid(clamped, activation.alpha * clamped) *
@@ -191,6 +234,8 @@ const struct row_kernels OF_THIS_SET(row_kernels) = {
     .combine = combine,
     .scale = scale,
     .add_scaled = add_scaled,
+    .sum = sum,
+    .sort = sort,
     .normalize = normalize,
     .activate = activate,
     .rotate_neighbours = rotate_neighbours,

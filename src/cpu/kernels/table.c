@@ -1,4 +1,4 @@
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/table.h"
 
 #define QUOTE_(name) #name
 #define QUOTE(name) QUOTE_(name)
@@ -9,4 +9,5 @@ const struct kernels OF_THIS_SET(kernels) = {
     .quant = OF_THIS_SET(quant_kernels),
     .floats = OF_THIS_SET(float_kernels),
     .rows = &OF_THIS_SET(row_kernels),
+    .recurrent = &OF_THIS_SET(recurrent_kernels),
 };

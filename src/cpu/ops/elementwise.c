@@ -1,4 +1,4 @@
-// ADD, SUB, MUL, DIV, SCALE, UNARY and GLU.
+// ADD, SUB, MUL, DIV, SCALE, SQR, CLAMP, UNARY and GLU.
 #include "cpu/ops/op.h"
 
 static bool maps_float_rows(const struct ggml_tensor *node) {
@@ -72,7 +72,13 @@ static bool find_activation(const struct ggml_tensor *node, struct activation *a
         {GGML_OP_UNARY, GGML_UNARY_OP_RELU, {.kind = ACTIVATION_RELU}},
         {GGML_OP_UNARY, GGML_UNARY_OP_SIGMOID, {.kind = ACTIVATION_SIGMOID}},
         {GGML_OP_UNARY, GGML_UNARY_OP_TANH, {.kind = ACTIVATION_TANH}},
+        {GGML_OP_UNARY, GGML_UNARY_OP_SOFTPLUS, {.kind = ACTIVATION_SOFTPLUS}},
     };
+    if (node->op == GGML_OP_SQR || node->op == GGML_OP_CLAMP) {
+        *activation = (struct activation){node->op == GGML_OP_SQR ? ACTIVATION_SQUARE : ACTIVATION_CLAMP,
+                                          node_float(node, 0), node_float(node, 1)};
+        return true;
+    }
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (known[i].op != node->op || known[i].variant != node->op_params[0]) continue;
         *activation = (struct activation){known[i].activation.kind, node_float(node, 2), node_float(node, 3)};
@@ -86,7 +92,7 @@ static bool activation_accepts(const struct kernels *kernels, const struct ggml_
     struct activation activation;
     const struct ggml_tensor *in = node->src[0], *gates = node->src[1];
     if (!find_activation(node, &activation)) return false;
-    if (node->op == GGML_OP_UNARY) return maps_float_rows(node);
+    if (node->op != GGML_OP_GLU) return maps_float_rows(node);
     if (gates)
         return maps_float_rows(node) && tensor_has_float_rows(gates) && ggml_are_same_shape(node, gates);
     return tensor_has_float_rows(node) && tensor_has_float_rows(in) && in->ne[0] / 2 == node->ne[0] &&

@@ -1,5 +1,7 @@
-// RMS_NORM and NORM, with the multiplication by weights that usually follows.
+// RMS_NORM and NORM, with the multiplication by weights that usually follows, and L2_NORM.
 #include "cpu/ops/op.h"
+
+#include <math.h>
 
 static bool norm_accepts(const struct kernels *kernels, const struct ggml_tensor *node) {
     (void)kernels;
@@ -33,3 +35,18 @@ static status norm_run(const struct workspace *workspace, const struct step *ste
 }
 
 const struct op op_norm = {.accepts = norm_accepts, .run = norm_run, .absorbs = norm_absorbs};
+
+static void l2_norm_row(const struct row_job *job, struct row_index row) {
+    const struct ggml_tensor *node = job->node;
+    const float *in = tensor_row(node->src[0], row);
+    float length = fmaxf(sqrtf(job->kernels->rows->sum(in, true, node->ne[0])), node_float(node, 0));
+    job->kernels->rows->scale(tensor_row(node, row), in, 1.0f / length, 0.0f, node->ne[0]);
+}
+
+static status l2_norm_run(const struct workspace *workspace, const struct step *step, struct error *error) {
+    (void)error;
+    for_each_row(workspace, step, step->nodes[0], 2, l2_norm_row, NULL);
+    return STATUS_OK;
+}
+
+const struct op op_l2_norm = {.accepts = norm_accepts, .run = l2_norm_run};

@@ -25,8 +25,9 @@ struct op {
     enum { WEIGHTS_STANDARD, WEIGHTS_EITHER, WEIGHTS_WANT_PANELS } weights;
 };
 
-extern const struct op op_activation, op_add_id, op_arithmetic, op_attention, op_copy, op_get_rows,
-    op_mul_mat, op_mul_mat_id, op_norm, op_rope, op_scale, op_set_rows, op_soft_max;
+extern const struct op op_activation, op_add_id, op_arithmetic, op_attention, op_concat, op_convolution,
+    op_copy, op_delta_net, op_get_rows, op_l2_norm, op_mul_mat, op_mul_mat_id, op_norm, op_rope, op_scale,
+    op_set_rows, op_soft_max, op_sort, op_sum_rows;
 
 // NULL if the node is ggml's to compute.
 const struct op *op_find(const struct kernels *kernels, const struct ggml_tensor *node);
