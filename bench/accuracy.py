@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,10 @@ from tools.programs import BIN_DIR, Command, ProgramError, run
 CHUNK_TOKENS = 512
 MICRO_BATCHES = (512, 1)
 BOUND = 2.0
+WEIGHT_TYPES = (
+    "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 f16 bf16 f32 "
+    "q1_0 tq1_0 tq2_0 iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s"
+).split()
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,13 @@ def _compare(setups: list[Setup], model: Path, chunks: int) -> bool:
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     parser.add_argument("--model", type=Path, help=f"a GGUF file (default: {REAL_MODEL})")
+    parser.add_argument(
+        "--types",
+        nargs="+",
+        choices=["all", *WEIGHT_TYPES],
+        metavar="TYPE",
+        help="instead, the real model with each of these weight types beside F16, or with `all` in turn",
+    )
     parser.add_argument("--workers", type=positive, default=1, help="default: 1")
     parser.add_argument("--threads", type=positive, help="of each worker (default: 2 for one worker, else 1)")
     parser.add_argument("--split-mode", default="layer", choices=["layer", "tensor"], help="default: layer")
@@ -113,9 +125,16 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
+def _models(options: argparse.Namespace) -> Iterator[Path]:
+    if not options.types:
+        yield options.model or named_model(REAL_MODEL)
+        return
+    for weight_type in WEIGHT_TYPES if "all" in options.types else options.types:
+        yield named_model(f"smollm2-only-{weight_type}")
+
+
 def main() -> None:
     options = _parse_options()
-    model = options.model or named_model(REAL_MODEL)
     caravan = Caravan(
         workers=options.workers,
         threads=options.threads or (2 if options.workers == 1 else 1),
@@ -125,13 +144,18 @@ def main() -> None:
     setups: list[Setup] = [caravan]
     if options.peer_libs:
         setups.append(Local(threads=caravan.distinct_cores, libraries=options.peer_libs))
-    print(f"{model.stem}, {options.chunks * CHUNK_TOKENS} tokens, -sm {options.split_mode}", flush=True)
+    outside = []
     try:
-        within_bound = _compare(setups, model, options.chunks)
+        for model in _models(options):
+            print(
+                f"{model.stem}, {options.chunks * CHUNK_TOKENS} tokens, -sm {options.split_mode}", flush=True
+            )
+            if not _compare(setups, model, options.chunks):
+                outside.append(model.stem)
     except ProgramError as error:
         sys.exit(f"accuracy: {error}")
-    if not within_bound:
-        sys.exit(f"accuracy: Caravan's mean KL divergence is more than {BOUND:g} times Local's")
+    if outside:
+        sys.exit(f"accuracy: the mean KL divergence is over {BOUND:g} times Local's on {', '.join(outside)}")
     print("Within the bound." if options.peer_libs else "Give PEER_LIBS to check the bound against Local.")
 
 

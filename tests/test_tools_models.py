@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType, GGUFReader, dequantize
 
 from bench.text import english_text
 from tests.support.lab import CLIENT_ENVIRONMENT
+from tools.architectures import PUBLISHED
 from tools.cache import cached
 from tools.models import REAL_MODEL_F16, model
 from tools.programs import BIN_DIR, llvmpipe_environment, quantize, run
@@ -49,8 +50,8 @@ def test_a_file_is_made_once_and_never_left_half_written(tmp_path):
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "F16"])
 def test_random_blocks_hold_weights_of_a_trained_size(type_name):
-    kind = GGMLQuantizationType[type_name]
-    weights = dequantize(random_blocks(np.random.default_rng(0), kind, 1 << 18), kind)
+    blocks = random_blocks(np.random.default_rng(0), type_name.lower(), 1 << 18)
+    weights = dequantize(blocks, GGMLQuantizationType[type_name])
     assert weights.std() == pytest.approx(WEIGHT_RMS, rel=0.05)
     assert abs(weights.mean()) < 0.01 * WEIGHT_RMS
 
@@ -66,6 +67,16 @@ def test_timing_models_have_the_types_that_llama_quantize_gives(tmp_path, file_t
     write_timing_model(tmp_path / "f16.gguf", shape, "f16")
     quantize(tmp_path / "f16.gguf", tmp_path / "quantized.gguf", file_type)
     assert types("direct.gguf") == types("quantized.gguf")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_llama_cpp_runs_a_timing_model_of_each_architecture(tmp_path, name):
+    shape = PUBLISHED[name]
+    shape = replace(shape, layers=6, width=256, ffn_width=256, vocabulary=64, experts=min(shape.experts, 8))
+    write_timing_model(tmp_path / "model.gguf", shape, "mxfp4_moe" if shape.experts else "q4_k_m")
+    options = "-p 0 -n 1 -r 1 -t 1 -dev none"
+    arguments = ["-m", tmp_path / "model.gguf", *options.split()]
+    assert " tg1 " in run_whole([BIN_DIR / "llama-bench", *arguments]).stdout
 
 
 def test_the_real_model_answers_through_its_chat_template():

@@ -1,12 +1,18 @@
-"""Makes named models in .models/, each only when it is missing, and prints their paths."""
+"""Makes named models in .models/, each only when it is missing, and prints their paths.
+
+Beside the listed names, MODEL-xLAYERS-TYPE is a published model's shape, cut to that many layers, with random
+weights (qwen3-0.6b-x7-q8_0), and smollm2-only-TYPE is the real model with one weight type beside F16.
+"""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tools.architectures import PUBLISHED, cut
 from tools.cache import MODELS_DIR, REAL_MODEL, cached, model_path
 from tools.programs import quantize
 from tools.smollm import write_smollm
@@ -37,9 +43,16 @@ def _writers() -> dict[str, Callable[[Path], None]]:
 WRITERS = _writers()
 
 
+def _writer(name: str) -> Callable[[Path], None]:
+    if match := re.fullmatch(r"(.+)-x(\d+)-(\w+)", name):
+        return partial(write_timing_model, shape=cut(PUBLISHED[match[1]], int(match[2])), file_type=match[3])
+    if match := re.fullmatch(r"smollm2-only-(\w+)", name):
+        return partial(write_smollm, kind=match[1])
+    return WRITERS[name]
+
+
 def model(name: str = REAL_MODEL) -> Path:
-    """The file of a model named in WRITERS."""
-    write = WRITERS[name]
+    write = _writer(name)
 
     def announce_and_write(path: Path) -> None:
         print(f"making {MODELS_DIR.name}/{path.name}", file=sys.stderr)
@@ -50,9 +63,12 @@ def model(name: str = REAL_MODEL) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.models", description=__doc__)
-    parser.add_argument("names", nargs="*", choices=sorted(WRITERS), help=f"default: {REAL_MODEL}")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(sorted(WRITERS))} (default: {REAL_MODEL})")
     for name in parser.parse_args().names or [REAL_MODEL]:
-        print(model(name))
+        try:
+            print(model(name))
+        except KeyError as unknown:
+            parser.error(f"{unknown} is not a known model or type; MODEL is one of {', '.join(PUBLISHED)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Downloads SmolLM2-135M-Instruct (Apache-2.0, by Hugging Face) and converts it to an F16 GGUF file."""
+"""Downloads SmolLM2-135M-Instruct (Apache-2.0, by Hugging Face) and converts it to a GGUF file."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from gguf import MODEL_ARCH, GGUFWriter, LlamaFileType, SpecialVocab, TokenType,
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
+from tools.blocks import add_blocks, block_weights, to_blocks
 from tools.llama_file import Shape, llama_writer
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +63,8 @@ def _interleave_rotary_pairs(matrix: NDArray[np.float32], head_width: int) -> ND
     return matrix.reshape(-1, 2, head_width // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
 
 
-def write_smollm(path: Path) -> None:
+def write_smollm(path: Path, kind: str = "f16") -> None:
+    """The layers' matrices have the given type where their rows are whole blocks of it. The rest are F16."""
     folder = Path(snapshot_download(REPOSITORY, allow_patterns=FILES))
     shape = _read_shape(folder)
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, shape.layers)
@@ -74,4 +76,9 @@ def write_smollm(path: Path) -> None:
             values = tensors[name].reshape(dimensions)
             if name.endswith(("attn_q.weight", "attn_k.weight")):
                 values = _interleave_rotary_pairs(values, shape.head_width)
-            writer.add_tensor(name, values if values.ndim == 1 else values.astype(np.float16))
+            if values.ndim == 1:
+                writer.add_tensor(name, values)
+            elif name.startswith("blk.") and dimensions[-1] % block_weights(kind) == 0:
+                add_blocks(writer, name, dimensions, to_blocks(values, kind), kind)
+            else:
+                writer.add_tensor(name, values.astype(np.float16))

@@ -1,12 +1,16 @@
-"""Models for timing only: random blocks, written directly because quantising takes minutes."""
+"""Models for timing only. Their matrices are drawn from a few random blocks, as quantising takes minutes."""
 
 import math
+from functools import cache
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+from gguf import LlamaFileType
 from numpy.typing import NDArray
 
+from tools.architectures import Arcee
+from tools.blocks import add_blocks, block_weights, to_blocks
 from tools.llama_file import Shape, llama_writer
 
 LLAMA_1B = Shape(
@@ -24,81 +28,81 @@ LLAMA_1B = Shape(
 
 # File type: the type of most matrices, and the type of the output head.
 FILE_TYPES = {
-    "q4_k_m": (GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K),
-    "q4_0": (GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q6_K),
-    "q8_0": (GGMLQuantizationType.Q8_0, GGMLQuantizationType.Q8_0),
-    "f16": (GGMLQuantizationType.F16, GGMLQuantizationType.F16),
+    "q4_k_m": ("q4_k", "q6_k"),
+    "q4_0": ("q4_0", "q6_k"),
+    "q8_0": ("q8_0", "q8_0"),
+    "f16": ("f16", "f16"),
 }
 
 # As in a trained model, so that activations neither overflow nor become denormal.
 WEIGHT_RMS = 0.02
 
+# The share of a ReLU model's neurons that a token leaves silent.
+RELU_SPARSITY = 0.9
 
-def matrix_type(name: str, shape: Shape, file_type: str) -> GGMLQuantizationType:
-    """The type that llama-quantize gives this matrix."""
-    body, head = FILE_TYPES[file_type]
+_POOL_WEIGHTS = 1 << 17
+
+
+def matrix_type(name: str, shape: Shape, file_type: str) -> str:
+    """The type that llama-quantize gives a Llama's matrix. A weight type's name means that type alone."""
+    if name.endswith((".bias", "ffn_gate_inp.weight", "ssm_conv1d.weight")):
+        return "f32"
+    if file_type == "mxfp4_moe":
+        return "mxfp4" if "_exps" in name else "q8_0"
+    body, head = FILE_TYPES.get(file_type, (file_type, file_type))
     if name == ("token_embd.weight" if shape.tied_output else "output.weight"):
         return head
-    if file_type == "q4_k_m" and name.endswith(("attn_v.weight", "ffn_down.weight")):
+    if file_type == "q4_k_m" and ("attn_v." in name or "ffn_down" in name):
         layer, eighth = int(name.split(".")[1]), shape.layers // 8
         if not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
-            return GGMLQuantizationType.Q6_K
+            return "q6_k"
     return body
 
 
-def _half(value: float) -> NDArray[np.uint8]:
-    return np.array([value], np.float16).view(np.uint8)
+@cache
+def _block_pool(kind: str, mean: float, deviation: float) -> NDArray[np.uint8]:
+    half = np.random.default_rng(0).standard_normal((_POOL_WEIGHTS // 512, 256), np.float32)
+    values = np.concatenate([half, -half]) * np.float32(deviation) + np.float32(mean)
+    return to_blocks(values, kind)
 
 
-def _uniform_rms(levels: int) -> float:
-    """Root mean square of a uniform choice among consecutive integers centred on zero."""
-    return levels / math.sqrt(12)
+def random_blocks(
+    rng: np.random.Generator, kind: str, weights: int, mean: float = 0.0, deviation: float = WEIGHT_RMS
+) -> NDArray[np.uint8]:
+    """Valid blocks, one a row, of normally distributed weights."""
+    pool = _block_pool(kind, mean, deviation)
+    return pool.take(rng.integers(len(pool), size=weights // block_weights(kind), dtype=np.int32), 0)
 
 
-def random_blocks(rng: np.random.Generator, kind: GGMLQuantizationType, weights: int) -> NDArray[np.uint8]:
-    """Valid blocks, one a row, of weights with a mean near zero and an RMS near WEIGHT_RMS."""
-    block_weights, block_bytes = GGML_QUANT_SIZES[kind]
-    if kind == GGMLQuantizationType.F16:
-        values = rng.standard_normal((weights, 1), np.float32) * WEIGHT_RMS
-        return values.astype(np.float16).view(np.uint8)
-    blocks = rng.integers(0, 256, (weights // block_weights, block_bytes), np.uint8)
-    match kind:
-        case GGMLQuantizationType.Q4_0:
-            # Levels run from -8 to 7; scales of either sign cancel that bias.
-            signs = blocks[:, 1] & 0x80
-            blocks[:, :2] = _half(WEIGHT_RMS / _uniform_rms(16))
-            blocks[:, 1] |= signs
-        case GGMLQuantizationType.Q8_0:
-            # Kernels may negate a level, so quantisers never write -128.
-            levels = blocks.view(np.int8)
-            np.maximum(levels, -127, out=levels)
-            blocks[:, :2] = _half(WEIGHT_RMS / _uniform_rms(255))
-        case GGMLQuantizationType.Q4_K:
-            # Each 6-bit minimum repeats its scale, which centres levels 0 to 15 on 7.5.
-            scale = WEIGHT_RMS / (_uniform_rms(16) * _uniform_rms(127))
-            blocks[:, 0:2] = _half(scale)
-            blocks[:, 2:4] = _half(7.5 * scale)
-            blocks[:, 8:12] = blocks[:, 4:8]
-            blocks[:, 12:16] = (blocks[:, 12:16] & 0x0F) * 0x11
-        case GGMLQuantizationType.Q6_K:
-            # Five-bit group scales keep the block's own scale a normal half.
-            blocks.view(np.int8)[:, 192:208] >>= 3
-            blocks[:, 208:] = _half(WEIGHT_RMS / (_uniform_rms(64) * _uniform_rms(32)))
-        case _:
-            raise ValueError(f"no random blocks of type {kind.name}")
-    return blocks
+def _distribution(name: str, shape: Shape) -> tuple[float, float]:
+    """A matrix's mean and standard deviation."""
+    if isinstance(shape, Arcee):
+        # The embedding outweighs what the layers add, so each FFN's input has a mean of 1 / sqrt(2), which
+        # the up matrix turns into a negative bias.
+        if name == "token_embd.weight":
+            return 100.0, 100.0
+        if "ffn_up" in name:
+            return -NormalDist().inv_cdf(RELU_SPARSITY) * WEIGHT_RMS * math.sqrt(2 / shape.width), WEIGHT_RMS
+    # Unless its own embedding stands out, each token chooses the experts that the one before did.
+    return 0.0, 4.0 if shape.experts and name == "token_embd.weight" else WEIGHT_RMS
+
+
+def _vector(name: str, dimensions: tuple[int, ...]) -> NDArray[np.float32]:
+    value = 0.0 if name.endswith(".bias") else -0.1 if name.endswith("ssm_a") else 1.0
+    return np.full(dimensions, value, np.float32)
 
 
 def write_timing_model(path: Path, shape: Shape, file_type: str) -> None:
-    """Writes a dense model without a tokenizer, which llama-bench does not need."""
+    """Writes a model without a tokenizer, which llama-bench does not need."""
     rng = np.random.default_rng(0)
     with llama_writer(path, path.stem, shape) as writer:
-        writer.add_file_type(LlamaFileType[f"MOSTLY_{file_type.upper()}"])
+        if file_type in FILE_TYPES:
+            writer.add_file_type(LlamaFileType[f"MOSTLY_{file_type.upper()}"])
         writer.add_tokenizer_model("no_vocab")
         for name, dimensions in shape.tensors():
             if len(dimensions) == 1:
-                writer.add_tensor(name, np.ones(dimensions, np.float32))
+                writer.add_tensor(name, _vector(name, dimensions))
             else:
                 kind = matrix_type(name, shape, file_type)
-                blocks = random_blocks(rng, kind, math.prod(dimensions))
-                writer.add_tensor(name, blocks.reshape(dimensions[0], -1), raw_dtype=kind)
+                blocks = random_blocks(rng, kind, math.prod(dimensions), *_distribution(name, shape))
+                add_blocks(writer, name, dimensions, blocks, kind)
