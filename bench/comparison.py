@@ -4,6 +4,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -11,8 +12,8 @@ from statistics import median
 from bench.machine import Limits, best_limits, measure_limits
 from bench.memory import peak_pss_mib, requested_mib
 from bench.model import TokenCost, token_cost
-from bench.setups import Setup
-from bench.table import print_table
+from bench.setups import Client, Setup
+from bench.table import print_table, spread
 from tools.programs import Command
 
 _Rates = dict[str, dict[Setup, list[float]]]
@@ -83,6 +84,27 @@ def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> N
             print(f"  round {round_number} of {rounds}, {setup.name}: {summary}", file=sys.stderr)
     best = {cores: best_limits(samples) for cores, samples in limits.items()}
     _report(rates, setups[0], token_cost(workload.model), best)
+
+
+def _rates_together(client: Client, workload: Workload, count: int) -> list[dict[str, float]]:
+    with ThreadPoolExecutor(count) as threads:
+        runs = [threads.submit(client.run, "llama-bench", workload.arguments()) for _ in range(count)]
+        return [rates_of(json.loads(run.result().stdout)) for run in runs]
+
+
+def compare_sharing(setups: Sequence[Setup], workload: Workload, rounds: int) -> None:
+    """Prints what two programs at once get out of the same cores, against one. The workload is one test."""
+    samples: dict[Setup, list[tuple[float, float, float]]] = defaultdict(list)
+    for setup in list(setups) * rounds:
+        with setup.start() as client:
+            ((test, alone),) = _rates_together(client, workload, 1)[0].items()
+            pair = [rates[test] for rates in _rates_together(client, workload, 2)]
+        samples[setup].append((alone, min(pair), 200 * min(pair) / alone))
+    rows = [
+        [test, setup.name, *(spread(column) for column in zip(*figures, strict=True))]
+        for setup, figures in samples.items()
+    ]
+    print_table(["test", "set-up", "alone", "the slower of two", "twice that, % of alone"], rows)
 
 
 def report_memory(setup: Setup, workload: Workload) -> None:

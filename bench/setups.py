@@ -27,8 +27,11 @@ class Client:
     env: Mapping[str, str]
     workers: Sequence[Server] = ()
     network: Network | None = None
+    is_packaged: bool = True  # if not, the launcher is the program
 
     def _command(self, program: str, arguments: Command) -> Command:
+        if not self.is_packaged:
+            return [*self.launcher, *self.options, *arguments]
         # Naming the devices keeps this machine's GPUs out.
         separator = "/" if program == "llama-bench" else ","
         devices = separator.join(f"RPC{index}" for index in range(len(self.workers))) or "none"
@@ -81,6 +84,21 @@ class Local(Setup):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherBench(Setup):
+    """Another project's llama-bench, such as ik_llama.cpp's, which runs locally."""
+
+    command: str
+
+    @property
+    def name(self) -> str:
+        return "PEER_BENCH"
+
+    def start(self) -> AbstractContextManager[Client]:
+        launcher = [*pinned_to(self.cores), *shlex.split(self.command)]
+        return nullcontext(Client(launcher, ["-t", str(self.threads)], os.environ, is_packaged=False))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cluster(Setup):
     """Workers on this machine, each pinned to its own `threads` cores.
 
@@ -127,10 +145,11 @@ def _rpc_option(workers: Sequence[Server]) -> list[str]:
 class Caravan(Cluster):
     cpu_engine: str = "caravan"
     variables: Sequence[tuple[str, str]] = ()
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return f"Caravan x{self.workers}"
+        return self.label or f"Caravan x{self.workers}"
 
     @contextmanager
     def start(self) -> Iterator[Client]:

@@ -2,6 +2,9 @@
 
 Suites:
   single    one worker: prefill, decode and the worker's memory (the default)
+  survey    one worker on other shapes, weight types, depths and batch sizes
+  sparse    a ReLU-squared model with 90% of its neurons silent, with and without skipping them
+  sharing   two programs at once on one worker's cores
   layer     workers of one core each, split by layer, against one such worker
   tensor    the same split by tensor: decode, with a tied and an untied output head
   counts    messages, bytes and waits for each token, on 1 to 8 workers
@@ -19,15 +22,17 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench.comparison import Workload, compare_speed, report_memory
+from bench.comparison import Workload, compare_sharing, compare_speed, report_memory
 from bench.links import ETHERNET, WIFI, Link, compare_on_link, count_traffic, count_trips
 from bench.loading import compare_starts
 from bench.machine import processor_name
 from bench.model import even_layer_split, layer_count, named_model
-from bench.setups import Caravan, Cluster, Local, Setup, UpstreamRpc, add_setup_options, positive
+from bench.setups import Caravan, Cluster, Local, OtherBench, Setup, UpstreamRpc, add_setup_options, positive
+from bench.survey import GROUPS, survey
 from tools.network import obstacle
 from tools.programs import ProgramError
 
@@ -68,8 +73,33 @@ def _single(options: argparse.Namespace) -> None:
     workload = Workload(_model(options), options.prompt or 512, options.generate)
     print(f"\n{workload.model.stem}, one worker with {options.threads} threads")
     setups = _setups(options, 1, options.threads)
+    if options.peer_bench:
+        setups.append(OtherBench(threads=options.threads, command=options.peer_bench))
     compare_speed(setups, workload, options.rounds)
     report_memory(setups[0], workload)
+
+
+def _survey(options: argparse.Namespace) -> None:
+    print(f"\nOne worker with {options.threads} threads, in tokens/s")
+    survey(_setups(options, 1, options.threads), options.groups, options.rounds)
+
+
+def _sparse(options: argparse.Namespace) -> None:
+    model = options.model or named_model("afm-4.5b-x9-q4_k_m")
+    print(f"\n{model.stem}, one worker with {options.threads} threads")
+    skipping = Caravan(threads=options.threads, label="Skipping")
+    dense = replace(skipping, variables=(("CARAVAN_CPU_SPARSITY", "off"),), label="Not skipping")
+    compare_speed([skipping, dense], Workload(model, options.prompt or 512, options.generate), options.rounds)
+
+
+def _sharing(options: argparse.Namespace) -> None:
+    # An upstream server takes one client at a time.
+    setups = [setup for setup in _setups(options, 1, options.threads) if not isinstance(setup, UpstreamRpc)]
+    workload = Workload(_model(options), options.prompt or 0, 0 if options.prompt else options.generate)
+    print(
+        f"\n{workload.model.stem}, {options.threads} threads for each program, on the same cores, in tokens/s"
+    )
+    compare_sharing(setups, workload, options.rounds)
 
 
 def _compare_split(options: argparse.Namespace, workload: Workload, *split: str) -> None:
@@ -142,6 +172,9 @@ def _load(workers: int, on_ethernet: bool, options: argparse.Namespace) -> None:
 
 SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     "single": _single,
+    "survey": _survey,
+    "sparse": _sparse,
+    "sharing": _sharing,
     "layer": _layer,
     "tensor": _tensor,
     "ethernet": partial(_slow_link, ETHERNET),
@@ -172,7 +205,16 @@ def _parse_options() -> argparse.Namespace:
         "--prompt", type=positive, help="tokens to prefill (default: 2048 for layer, 0 for tensor, else 512)"
     )
     parser.add_argument("--generate", type=positive, default=64, help="tokens to decode (default: 64)")
+    parser.add_argument(
+        "--groups", nargs="+", choices=GROUPS, default=GROUPS, help="of survey (default: all)"
+    )
     add_setup_options(parser)
+    parser.add_argument(
+        "--peer-bench",
+        default=os.environ.get("PEER_BENCH"),
+        metavar="COMMAND",
+        help="another project's llama-bench with its own options, for single (default: $PEER_BENCH)",
+    )
     parser.add_argument(
         "--peer-server",
         default=os.environ.get("PEER_SERVER"),
