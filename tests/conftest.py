@@ -1,5 +1,8 @@
 """Fixtures for the end-to-end tests, which run real workers and real llama.cpp programs."""
 
+import os
+import zlib
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 
@@ -14,6 +17,22 @@ from tools.small_model import DENSE, DRAFT, MOE, ODD, small_model  # noqa: E402
 SHAPES = {"dense": DENSE, "moe": MOE, "odd": ODD, "draft": DRAFT, "deep": replace(DENSE, layers=12)}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run one case of each parametrised test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--one-case"):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    # The choice differs between tests, so that every transport and split comes up.
+    kept = [its.pop(zlib.crc32(name.encode()) % len(its)) for name, its in cases.items()]
+    config.hook.pytest_deselected(items=[item for its in cases.values() for item in its])
+    items[:] = kept
+
+
 @pytest.fixture
 def lab(tmp_path):
     """Ends the test's processes, and fails the test if any of them logged a crash or a sanitizer's report."""
@@ -25,7 +44,9 @@ def lab(tmp_path):
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """Gives the small model of a shape in SHAPES, in any of llama-quantize's types."""
-    folder = tmp_path_factory.mktemp("models")
+    folder = tmp_path_factory.getbasetemp()
+    # Parallel runs share their models.
+    folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "models"
 
     @cache
     def model(name, file_type="q8_0"):

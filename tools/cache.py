@@ -21,5 +21,6 @@ def cached(path: Path, write: Callable[[Path], object]) -> Path:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
             partial = Path(scratch) / path.name
             write(partial)
-            partial.replace(path)
+            if not path.exists():  # another process may have been quicker, and be using its file
+                partial.replace(path)
     return path
