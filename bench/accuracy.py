@@ -22,10 +22,11 @@ from tools.programs import BIN_DIR, Command, ProgramError, run
 CHUNK_TOKENS = 512
 MICRO_BATCHES = (512, 1)
 BOUND = 2.0
-WEIGHT_TYPES = (
-    "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 f16 bf16 f32 "
-    "q1_0 tq1_0 tq2_0 iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s"
-).split()
+WEIGHT_TYPES = [
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"),
+    *("mxfp4", "nvfp4", "f16", "bf16", "f32", "q1_0", "tq1_0", "tq2_0"),
+    *("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"),
+]
 
 
 @dataclass(frozen=True)
