@@ -8,6 +8,7 @@ Suites:
   layer     workers of one core each, split by layer, against one such worker
   tensor    the same split by tensor: decode, with a tied and an untied output head
   counts    messages, bytes and waits for each token, on 1 to 8 workers
+  stock     the same worker serving upstream's own client, against upstream's server
   load      start to first token, cold and warm
 
 With each worker and the client in a network namespace of its own, which needs root:
@@ -32,6 +33,7 @@ from bench.loading import compare_starts
 from bench.machine import processor_name
 from bench.model import even_layer_split, layer_count, named_model
 from bench.setups import Caravan, Cluster, Local, OtherBench, Setup, UpstreamRpc, add_setup_options, positive
+from bench.stock import StockClient
 from bench.survey import GROUPS, survey
 from tools.network import obstacle
 from tools.programs import ProgramError
@@ -100,6 +102,16 @@ def _sharing(options: argparse.Namespace) -> None:
         f"\n{workload.model.stem}, {options.threads} threads for each program, on the same cores, in tokens/s"
     )
     compare_sharing(setups, workload, options.rounds)
+
+
+def _stock(options: argparse.Namespace) -> None:
+    upstream = _upstream(options, 1, options.threads)
+    if not upstream:
+        sys.exit("bench: the stock suite needs PEER_LIBS and PEER_SERVER")
+    workload = Workload(_model(options), options.prompt or 512, options.generate)
+    print(f"\n{workload.model.stem}, upstream's client on one worker with {options.threads} threads")
+    ours = StockClient(threads=options.threads, libraries=options.peer_libs)
+    compare_speed([ours, upstream], workload, options.rounds)
 
 
 def _compare_split(options: argparse.Namespace, workload: Workload, *split: str) -> None:
@@ -175,6 +187,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], None]] = {
     "survey": _survey,
     "sparse": _sparse,
     "sharing": _sharing,
+    "stock": _stock,
     "layer": _layer,
     "tensor": _tensor,
     "ethernet": partial(_slow_link, ETHERNET),

@@ -5,6 +5,7 @@
 #include "cpu/engine.h"
 #include "link/handshake.h"
 #include "worker/spawn.h"
+#include "worker/stock_door.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -20,6 +21,7 @@ enum {
     OPTION_CACHE_SIZE,
     OPTION_MODELS,
     OPTION_TRUSTED_FABRIC,
+    OPTION_STOCK_CLIENTS,
     OPTION_LIFELINE
 };
 
@@ -76,6 +78,9 @@ static status apply(struct worker_options *options, int option, const char *valu
     case OPTION_TRUSTED_FABRIC:
         setenv(TRUST_VARIABLE, "1", 1);
         break;
+    case OPTION_STOCK_CLIENTS:
+        options->stock_clients = true;
+        return stock_door_check(error);
     case OPTION_LIFELINE:
         host_name_process("caravan");
         options->lifeline = FIRST_PASSED_SOCKET;
@@ -102,6 +107,7 @@ static status run(int count, char **arguments, struct error *error) {
         {"models", required_argument, NULL, OPTION_MODELS},
         {"cpu-engine", required_argument, NULL, OPTION_CPU_ENGINE},
         {"trusted-fabric", no_argument, NULL, OPTION_TRUSTED_FABRIC},
+        {"stock-clients", no_argument, NULL, OPTION_STOCK_CLIENTS},
         {"internal-lifeline", no_argument, NULL, OPTION_LIFELINE},
         {0},
     };
@@ -143,6 +149,7 @@ const struct command worker_command = {
             "  --cache-size MIB      most to keep (half of the disk's free space, up to 256 GiB)\n"
             "  --models DIR          read weights from the GGUF files in DIR and below\n"
             "  --cpu-engine ENGINE   caravan (default) or ggml\n"
+            "  --stock-clients       also serve llama.cpp's own --rpc, which has no key or encryption\n"
             "  --trusted-fabric      do not encrypt RDMA to ends that also have this option\n",
     .run = run,
 };

@@ -122,6 +122,10 @@ static bool gate_fits(const struct ggml_tensor *node) {
            has_shape(node, input->ne[0] / (node->src[1] ? 1 : 2), input->ne[1], input->ne[2], input->ne[3]);
 }
 
+static bool loss_fits(const struct ggml_tensor *node) {
+    return ggml_is_scalar(node) && ggml_are_same_shape(node->src[0], node->src[1]);
+}
+
 // An op that is not listed needs one source.
 static const struct {
     int extra_sources;
@@ -166,6 +170,29 @@ static const struct {
     [GGML_OP_SSM_SCAN] = {6, NULL},
     [GGML_OP_SOLVE_TRI] = {1, NULL},
     [GGML_OP_GATED_DELTA_NET] = {5, NULL},
+    [GGML_OP_COUNT_EQUAL] = {1, NULL},
+    [GGML_OP_SILU_BACK] = {1, NULL},
+    [GGML_OP_RMS_NORM_BACK] = {1, NULL},
+    [GGML_OP_GET_ROWS_BACK] = {1, NULL},
+    [GGML_OP_SOFT_MAX_BACK] = {1, NULL},
+    [GGML_OP_ROPE_BACK] = {1, rope_fits},
+    [GGML_OP_IM2COL_BACK] = {1, NULL},
+    [GGML_OP_IM2COL_3D] = {1, NULL},
+    [GGML_OP_CONV_TRANSPOSE_1D] = {1, NULL},
+    [GGML_OP_CONV_TRANSPOSE_2D] = {1, NULL},
+    [GGML_OP_CONV_2D] = {1, NULL},
+    [GGML_OP_CONV_2D_DW] = {1, NULL},
+    [GGML_OP_CONV_3D] = {1, NULL},
+    [GGML_OP_POOL_2D_BACK] = {1, NULL},
+    [GGML_OP_FLASH_ATTN_BACK] = {3, NULL},
+    [GGML_OP_ADD_REL_POS] = {2, NULL},
+    [GGML_OP_RWKV_WKV6] = {5, NULL},
+    [GGML_OP_RWKV_WKV7] = {6, NULL},
+    [GGML_OP_GATED_LINEAR_ATTN] = {4, NULL},
+    [GGML_OP_CROSS_ENTROPY_LOSS] = {1, loss_fits},
+    [GGML_OP_CROSS_ENTROPY_LOSS_BACK] = {2, NULL},
+    [GGML_OP_OPT_STEP_ADAMW] = {4, NULL},
+    [GGML_OP_OPT_STEP_SGD] = {2, NULL},
 };
 
 status op_check(const struct ggml_tensor *node, struct error *error) {

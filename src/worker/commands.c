@@ -5,6 +5,11 @@
 #include "worker/collectives.h"
 #include "worker/session.h"
 
+status workbench_open(struct workbench *bench, size_t index, struct error *error) {
+    bench->graphs.device = bench->weights.device = bench->keeper.device = &bench->device;
+    return device_open(&bench->device, index, error);
+}
+
 static void reply(const struct device *device, const void *bytes, size_t size) {
     struct message message = {
         .type = MESSAGE_REPLY, .device = (uint8_t)device->index, .payload = bytes, .payload_size = size};

@@ -15,6 +15,9 @@ struct workbench {
     struct writer scratch;
 };
 
+// `bench` starts zeroed, and gets the session's device of that index.
+MUST_CHECK status workbench_open(struct workbench *bench, size_t index, struct error *error);
+
 MUST_CHECK status command_run(struct workbench *bench, const struct message *command, struct error *error);
 
 // Fills in an ANSWER. It reads only what never changes in the device, so any thread may call it.

@@ -67,9 +67,7 @@ static void *execute(void *argument) {
 
 status executor_start(size_t index, struct executor **executor, struct error *error) {
     *executor = alloc_zeroed(1, sizeof **executor);
-    struct workbench *bench = &(*executor)->bench;
-    TRY(device_open(&bench->device, index, error));
-    bench->graphs.device = bench->weights.device = bench->keeper.device = &bench->device;
+    TRY(workbench_open(&(*executor)->bench, index, error));
     thread_start(execute, *executor);
     return STATUS_OK;
 }

@@ -64,8 +64,8 @@ static status start_member(struct roster *roster, struct member *member, struct 
     return spawn_self((const char *[]){"caravan", ROLE_SESSION, NULL}, false, &member->child, error);
 }
 
-status roster_start_session(struct roster *roster, const struct address *client, struct ticket *ticket,
-                            struct error *error) {
+static status start_session(struct roster *roster, const struct address *client, int stock_line,
+                            struct ticket *ticket, struct error *error) {
     random_fill(ticket->session, sizeof ticket->session);
     random_fill(ticket->key.bytes, KEY_BYTES);
     struct member *member = alloc_zeroed(1, sizeof *member);
@@ -83,7 +83,7 @@ status roster_start_session(struct roster *roster, const struct address *client,
         config->device_count = roster->description->device_count;
         memcpy(config->devices, roster->description->devices, sizeof config->devices);
         int socket = member->child.sockets[SOCKET_CONNECTIONS];
-        descriptor_send(socket, config, sizeof *config, -1);
+        descriptor_send(socket, config, sizeof *config, stock_line);
         free(config);
         descriptor_set_nonblocking(socket); // a frozen session must not hold up the others
         budget_open_account(&roster->budget, &member->account, member->child.process);
@@ -94,6 +94,17 @@ status roster_start_session(struct roster *roster, const struct address *client,
     }
     pthread_mutex_unlock(&roster->lock);
     return result;
+}
+
+status roster_start_session(struct roster *roster, const struct address *client, struct ticket *ticket,
+                            struct error *error) {
+    return start_session(roster, client, -1, ticket, error);
+}
+
+status roster_start_stock_session(struct roster *roster, const struct address *client, int line,
+                                  struct error *error) {
+    struct ticket unissued;
+    return start_session(roster, client, line, &unissued, error);
 }
 
 void roster_pass_connection(struct roster *roster, const struct preamble *preamble, int socket) {

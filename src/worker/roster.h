@@ -37,5 +37,10 @@ void roster_init(struct roster *roster, const struct worker_options *options,
 MUST_CHECK status roster_start_session(struct roster *roster, const struct address *client,
                                        struct ticket *ticket, struct error *error);
 
+// The session gets a copy of `line` with its configuration, and serves the stock clients that are sent over
+// it.
+MUST_CHECK status roster_start_stock_session(struct roster *roster, const struct address *client, int line,
+                                             struct error *error);
+
 // Answers the preamble, and gives a copy of the socket to the session that it names.
 void roster_pass_connection(struct roster *roster, const struct preamble *preamble, int socket);

@@ -13,6 +13,7 @@
 #include "worker/probe.h"
 #include "worker/session.h"
 #include "worker/spawn.h"
+#include "worker/stock_session.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -135,12 +136,14 @@ static status open_devices(struct error *error) {
 int session_main(void) {
     host_name_process("caravan-session");
     struct error error;
-    if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, NULL) ||
+    int stock_line = -1;
+    if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, &stock_line) ||
         hub_create(&session.hub, &error) != STATUS_OK) {
         log_line("a session must be started by `caravan worker`");
         return 1;
     }
     session.client_name = address_format(&session.config.client);
+    if (stock_line >= 0) stock_session_run(stock_line);
     signal(SIGALRM, time_is_up);
     if (open_devices(&error) != STATUS_OK) {
         hub_lock(session.hub);

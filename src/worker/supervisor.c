@@ -12,6 +12,7 @@
 #include "worker/lobby.h"
 #include "worker/probe.h"
 #include "worker/roster.h"
+#include "worker/stock_door.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -93,6 +94,11 @@ static void serve(struct visitor *visitor) {
     if (!local) tcp_configure(visitor->socket);
     struct address caller = tcp_peer(visitor->socket);
     struct error error;
+    if (!local && stock_door_hears_knock(visitor)) {
+        status outcome = stock_door_serve(&supervisor.roster, visitor, &caller, &error);
+        if (outcome != STATUS_OK && outcome != STATUS_CLOSED) complain(&caller, error.text);
+        return;
+    }
     status result = handshake_read_preamble(visitor->socket, visitor->arrived_ns + HANDSHAKE_TIMEOUT_NS,
                                             &visitor->preamble, &error);
     if (result == STATUS_UNSUPPORTED) complain(&caller, error.text);
@@ -160,6 +166,7 @@ static void print_devices(const struct worker_options *options, const struct add
         printf("\n");
     }
     print_storage(&options->storage);
+    if (options->stock_clients) stock_door_print();
     if (trusted) printf("  trusted fabric: RDMA is not encrypted if the other end agrees\n");
     printf("listening on %s\n", address_format(address).text);
     fflush(stdout);

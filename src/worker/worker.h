@@ -21,6 +21,7 @@ struct worker_options {
     int thread_count;
     uint64_t memory_limit_bytes; // for each device, across all sessions
     bool use_engine;             // otherwise CPU devices run on ggml's backend
+    bool stock_clients;          // llama.cpp's own RPC clients are let in, without a key
     struct storage storage;
     // A socket, or -1. A worker that has one reports its port there in place of printing, and lives until the
     // other end is closed.
