@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "client/failure.h"
+#include "client/mismatch.h"
 #include "client/sessions.h"
 #include "client/stream.h"
 #include "client/trace.h"
@@ -84,7 +85,7 @@ static struct answer ask(struct remote_device *device, const struct ggml_tensor 
     struct remote *remote = device->remote;
     struct error error;
     if (flatten_question(&device->flattener, tensor, &error) != STATUS_OK) {
-        LOG_DEBUG("%s: %s", device->name, error.text);
+        mismatch_report(remote, tensor, error.text);
         return (struct answer){.supported = false};
     }
     device->scratch.size = 0;

@@ -48,7 +48,7 @@ static struct tensor_record *newest(struct flattener *flattener) {
 // Appends the tensor as a leaf.
 static status append(struct flattener *flattener, const struct ggml_tensor *tensor, bool placed,
                      struct error *error) {
-    int type = flattener->vocabulary->types[tensor->type];
+    int type = vocabulary_type(flattener->vocabulary, tensor->type);
     if (type == WORD_UNKNOWN) {
         return FAIL(error, STATUS_UNSUPPORTED, "its ggml lacks the type %s", ggml_type_name(tensor->type));
     }
@@ -86,13 +86,9 @@ static status append_with_origin(struct flattener *flattener, const struct ggml_
 
 static status append_node(struct flattener *flattener, const struct ggml_tensor *node, bool placed,
                           struct error *error) {
-    const struct vocabulary *vocabulary = flattener->vocabulary;
     int32_t parameters[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
-    memcpy(parameters, node->op_params, sizeof parameters);
-    if (node->op == GGML_OP_UNARY) parameters[0] = vocabulary->unary_ops[ggml_get_unary_op(node)];
-    if (node->op == GGML_OP_GLU) parameters[0] = vocabulary->glu_ops[ggml_get_glu_op(node)];
-    bool has_kind = node->op == GGML_OP_UNARY || node->op == GGML_OP_GLU;
-    if (vocabulary->ops[node->op] == WORD_UNKNOWN || (has_kind && parameters[0] == WORD_UNKNOWN)) {
+    int op = vocabulary_op(flattener->vocabulary, node, parameters);
+    if (op == WORD_UNKNOWN) {
         return FAIL(error, STATUS_UNSUPPORTED, "its ggml lacks the op %s", ggml_op_desc(node));
     }
     for (int i = 0; i < GGML_MAX_SRC; i++) {
@@ -102,7 +98,7 @@ static status append_node(struct flattener *flattener, const struct ggml_tensor 
     }
     TRY(append_with_origin(flattener, node, placed, error));
     struct tensor_record *record = newest(flattener);
-    record->op = (uint64_t)vocabulary->ops[node->op];
+    record->op = (uint64_t)op;
     record->flags = (uint64_t)node->flags;
     for (int i = 0; i < GGML_MAX_SRC; i++) {
         if (node->src[i]) record->sources[i] = reference_to(flattener, node->src[i]);

@@ -1,8 +1,10 @@
 #include "wire/vocabulary.h"
 
 #include "base/alloc.h"
+#include "base/op_forms.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define NAME_BYTES 64
@@ -17,10 +19,11 @@ bool type_exists(uint64_t type) {
     return type < GGML_TYPE_COUNT && ggml_blck_size((enum ggml_type)type) > 0;
 }
 
-// A type's name includes its geometry, so that a changed block format does not pass for the old one.
+// A type's name includes its geometry, and an op's its revision, so that neither passes for an older one.
 static void name_of(enum list list, int number, char name[NAME_BYTES]) {
     if (list == LIST_OPS) {
-        snprintf(name, NAME_BYTES, "%s", ggml_op_name((enum ggml_op)number));
+        enum ggml_op op = (enum ggml_op)number;
+        snprintf(name, NAME_BYTES, "%s%s", ggml_op_name(op), op_revision(op));
     } else if (list == LIST_UNARY_OPS) {
         snprintf(name, NAME_BYTES, "%s", ggml_unary_op_name((enum ggml_unary_op)number));
     } else if (list == LIST_GLU_OPS) {
@@ -34,7 +37,17 @@ static void name_of(enum list list, int number, char name[NAME_BYTES]) {
     }
 }
 
+// MAJOR.MINOR.PATCH as one number, which keeps their order.
+static uint64_t version_number(void) {
+    uint64_t number = 0;
+    char *rest = (char *)ggml_version();
+    for (int part = 0; part < 3; part++) number = number << 16 | strtoul(rest + (*rest == '.'), &rest, 10);
+    return number;
+}
+
 void vocabulary_write(struct writer *writer) {
+    write_varint(writer, version_number());
+    write_text(writer, ggml_commit());
     for (enum list list = 0; list < LIST_COUNT; list++) {
         write_varint(writer, (uint64_t)list_lengths[list]);
         for (int number = 0; number < list_lengths[list]; number++) {
@@ -62,8 +75,36 @@ static void list_read(struct reader *reader, enum list list, int16_t *translatio
 }
 
 void vocabulary_read(struct reader *reader, struct vocabulary *vocabulary) {
+    uint64_t version = read_varint(reader);
+    char commit[NAME_BYTES];
+    read_text(reader, commit, sizeof commit);
+    vocabulary->version_order = (version > version_number()) - (version < version_number());
+    vocabulary->is_same_build = !vocabulary->version_order && strcmp(commit, ggml_commit()) == 0;
     list_read(reader, LIST_TYPES, vocabulary->types);
     list_read(reader, LIST_OPS, vocabulary->ops);
     list_read(reader, LIST_UNARY_OPS, vocabulary->unary_ops);
     list_read(reader, LIST_GLU_OPS, vocabulary->glu_ops);
+}
+
+// The program's ggml may have words at the end of a list that the headers did not.
+static int translate(const int16_t *translations, enum list list, int number) {
+    return number >= 0 && number < list_lengths[list] ? translations[number] : WORD_UNKNOWN;
+}
+
+int vocabulary_type(const struct vocabulary *vocabulary, enum ggml_type type) {
+    return translate(vocabulary->types, LIST_TYPES, (int)type);
+}
+
+int vocabulary_op(const struct vocabulary *vocabulary, const struct ggml_tensor *node, int32_t *parameters) {
+    memcpy(parameters, node->op_params, sizeof node->op_params);
+    if (node->op == GGML_OP_UNARY || node->op == GGML_OP_GLU) {
+        parameters[0] = node->op == GGML_OP_GLU
+                            ? translate(vocabulary->glu_ops, LIST_GLU_OPS, parameters[0])
+                            : translate(vocabulary->unary_ops, LIST_UNARY_OPS, parameters[0]);
+        if (parameters[0] == WORD_UNKNOWN) return WORD_UNKNOWN;
+    }
+    // An older ggml ignores a parameter or a source that it has not heard of.
+    bool is_understood =
+        vocabulary->is_same_build || vocabulary->version_order > 0 || op_has_common_form(node);
+    return is_understood ? translate(vocabulary->ops, LIST_OPS, (int)node->op) : WORD_UNKNOWN;
 }

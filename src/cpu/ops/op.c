@@ -1,5 +1,7 @@
 #include "cpu/ops/op.h"
 
+#include "base/op_forms.h"
+
 #include <math.h>
 
 // Copying this many values takes about as long as handing them to another core.
@@ -42,7 +44,7 @@ static const struct op *const ops[GGML_OP_COUNT] = {
 
 const struct op *op_find(const struct kernels *kernels, const struct ggml_tensor *node) {
     const struct op *op = (unsigned)node->op < GGML_OP_COUNT ? ops[node->op] : NULL;
-    return op && op->accepts(kernels, node) ? op : NULL;
+    return op && op_has_known_form(node) && op->accepts(kernels, node) ? op : NULL;
 }
 
 bool tensor_is_sound(const struct ggml_tensor *tensor) {
