@@ -13,10 +13,37 @@ MDNS_DEPS := $(if $(filter Linux,$(shell uname)),.deps/envs/mdns/.installed)
 CROSS_DEPS := .deps/envs/cross/.installed
 VULKAN_DEPS := .deps/envs/vulkan/.installed
 
-.PHONY: build compiler configure demo test bench accuracy format tidy lint macos clean help
+# LLAMA_CPP and GPU each stay as they were last given, and giving either replaces the other.
+ifeq ($(origin LLAMA_CPP) $(origin GPU),undefined undefined)
+LLAMA_CPP := $(shell cat "$(BUILD)/llama-cpp.txt" 2>/dev/null)
+else ifneq ($(and $(LLAMA_CPP),$(GPU)),)
+$(error GPU picks a package of llama.cpp, which LLAMA_CPP does without; give only one)
+endif
+override LLAMA_CPP := $(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP))
+LLAMA_PACKAGE := $(if $(GPU),.deps/.llama-$(GPU),$(or $(wildcard .deps/.llama-*),.deps/.llama-auto))
+LLAMA_DEPS := $(if $(LLAMA_CPP),,$(LLAMA_PACKAGE))
+# The tests use parts of llama.cpp's interface that Caravan does not, and that change more often.
+TARGET := $(if $(LLAMA_CPP),caravan,all)
+test bench accuracy: TARGET := all
 
-build: configure ## Install the dependencies into .deps/ and build build/bin/caravan (the default)
-	@$(BIN)/cmake --build "$(BUILD)"
+PREFIX ?= /usr/local
+install uninstall: export INSTALL_PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
+configure: export CHOSEN_LLAMA_CPP := $(LLAMA_CPP)
+
+.PHONY: build compiler configure relocatable install uninstall package
+.PHONY: demo test bench accuracy format tidy lint macos clean help
+
+build: configure ## Build build/bin/caravan (the default) [GPU=cuda|metal|vulkan|none|auto] [LLAMA_CPP=dir]
+	@$(BIN)/cmake --build "$(BUILD)" --target $(TARGET)
+
+install: relocatable ## Install Caravan and what it needs to run [PREFIX=/usr/local] [DESTDIR=dir]
+	@$(PYTHON) -B -m scripts.package install "$$INSTALL_PREFIX"
+
+uninstall: ## Remove what `make install` put there [PREFIX=/usr/local] [DESTDIR=dir]
+	@packaging/install.sh --uninstall "$$INSTALL_PREFIX"
+
+package: relocatable ## Make an archive in build/ that runs wherever it is unpacked
+	@$(PYTHON) -B -m scripts.package archive "$(BUILD)"
 
 demo: build ## Stream an answer from a model split over two local workers [MODEL=file.gguf]
 	@$(PYTHON) -m scripts.demo $(if $(MODEL),"$(MODEL)")
@@ -43,7 +70,7 @@ lint: configure $(LINT_DEPS) ## Check formatting, and run ruff, mypy and clang-t
 	scripts/lint python
 	scripts/lint tidy
 
-macos: $(DEPS) $(VERBS_DEPS) $(CROSS_DEPS) ## On Linux, check that everything compiles and links for arm64 macOS
+macos: $(LLAMA_PACKAGE) $(VERBS_DEPS) $(CROSS_DEPS) ## On Linux, check that everything compiles and links for arm64 macOS
 	scripts/check-macos build/macos
 
 clean: ## Remove what was built; keep .deps/ and .models/
@@ -52,10 +79,13 @@ clean: ## Remove what was built; keep .deps/ and .models/
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
-configure: $(DEPS) $(VERBS_DEPS) $(MDNS_DEPS)
+configure: $(DEPS) $(LLAMA_DEPS) $(VERBS_DEPS) $(MDNS_DEPS)
 	@$(BIN)/cmake -S . -B "$(BUILD)" -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
 		-DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCARAVAN_SANITIZE=$(or $(SANITIZE),0) \
-		-DCARAVAN_WERROR=$(or $(WERROR),0) >/dev/null
+		-DCARAVAN_WERROR=$(or $(WERROR),0) -DLLAMA_CPP="$$CHOSEN_LLAMA_CPP" >/dev/null
+
+relocatable: configure
+	@$(BIN)/cmake --build "$(BUILD)" --target relocatable
 
 compiler:
 	@scripts/check-compiler
@@ -63,6 +93,9 @@ compiler:
 $(DEPS): environments/build.txt | compiler
 	@scripts/install-packages $< $(@D)
 	@touch $@
+
+.deps/.llama-%: environments/llama.txt | $(DEPS)
+	@scripts/install-llama "$*" $(@D)
 
 .deps/envs/%/.installed: environments/%.txt | $(DEPS)
 	@scripts/install-packages $< $(@D)

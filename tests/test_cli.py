@@ -36,7 +36,7 @@ def test_help_goes_to_stdout(lab, command):
 
 
 def test_the_version(lab):
-    assert re.fullmatch(r"caravan \d+\.\d+\.\d+\n", lab.caravan("--version").output)
+    assert re.fullmatch(r"caravan \d+\.\d+\.\d+\nfor llama\.cpp .*\n", lab.caravan("--version").output)
 
 
 def test_no_command_is_a_mistake(lab):

@@ -64,6 +64,12 @@ static bool buffer_layout_matches(void) {
     return matches;
 }
 
+// A table that has grown moves the members after it. The second element keeps such a read within bounds.
+static bool buffer_type_layout_matches(ggml_backend_dev_t cpu) {
+    struct ggml_backend_buffer_type types[2] = {{.device = cpu}};
+    return ggml_backend_buft_get_device(types) == cpu;
+}
+
 static bool backend_layout_matches(ggml_backend_dev_t cpu) {
     if (cpu->registry != ggml_backend_dev_backend_reg(cpu)) return false;
     ggml_backend_t backend = ggml_backend_dev_init(cpu, NULL);
@@ -74,14 +80,17 @@ static bool backend_layout_matches(ggml_backend_dev_t cpu) {
 
 status ggml_abi_check(struct error *error) {
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-    if (!cpu) return FAIL(error, STATUS_UNSUPPORTED, "ggml %s has no CPU backend loaded", ggml_version());
+    if (!cpu) return FAIL(error, STATUS_UNSUPPORTED, "it has no CPU backend loaded");
     // The version goes first: the other checks call through the tables.
-    if (ggml_backend_dev_backend_reg(cpu)->api_version == GGML_ABI_VERSION && graph_layout_matches() &&
-        buffer_layout_matches() && backend_layout_matches(cpu)) {
+    int version = ggml_backend_dev_backend_reg(cpu)->api_version;
+    if (version != GGML_ABI_VERSION) {
+        return FAIL(error, STATUS_UNSUPPORTED, "its backend API is version %d, not %d", version,
+                    GGML_ABI_VERSION);
+    }
+    if (buffer_type_layout_matches(cpu) && graph_layout_matches() && buffer_layout_matches() &&
+        backend_layout_matches(cpu)) {
         return STATUS_OK;
     }
     return FAIL(error, STATUS_UNSUPPORTED,
-                "this program uses ggml %s, which differs from the ggml that Caravan was built against; "
-                "start it with `caravan run`, by name, to use the matching llama.cpp",
-                ggml_version());
+                "its ops or its internal tables are not those that Caravan expects");
 }

@@ -1,6 +1,6 @@
 // The only header that knows ggml's internals. Packages of ggml do not install the headers that define a
-// backend's tables and the graph, so their memory layout is declared here, for backend API version 2
-// (ggml 0.12 to 0.21). Member order is the contract; ggml_abi_check() tests it against the loaded library.
+// backend's tables and the graph, so their memory layout is declared here, for backend API versions 2
+// (from ggml 0.12) and 3. Member order is the contract; ggml_abi_check() tests it against the loaded library.
 #pragma once
 
 #include "base/status.h"
@@ -8,7 +8,10 @@
 #include <ggml-backend.h>
 #include <ggml.h>
 
+// The build defines it for headers of a later version.
+#ifndef GGML_ABI_VERSION
 #define GGML_ABI_VERSION 2
+#endif
 
 // A strided copy moves `rows` pieces of `size` bytes.
 #define GGML_ABI_ROWS size_t offset, size_t size, size_t rows, size_t tensor_stride, size_t host_stride
@@ -17,9 +20,15 @@ struct ggml_backend_buffer_type {
     struct buffer_type_methods {
         const char *(*name)(ggml_backend_buffer_type_t);
         ggml_backend_buffer_t (*allocate)(ggml_backend_buffer_type_t, size_t);
+#if GGML_ABI_VERSION >= 3
+        ggml_backend_buffer_t (*allocate_tensors)(ggml_backend_buffer_type_t, struct ggml_tensor **, int);
+#endif
         size_t (*alignment)(ggml_backend_buffer_type_t);
         size_t (*max_size)(ggml_backend_buffer_type_t);
         size_t (*alloc_size)(ggml_backend_buffer_type_t, const struct ggml_tensor *);
+#if GGML_ABI_VERSION >= 3
+        size_t (*alloc_size_of_tensors)(ggml_backend_buffer_type_t, struct ggml_tensor **, int);
+#endif
         bool (*is_host)(ggml_backend_buffer_type_t);
     } methods;
     ggml_backend_dev_t device;
@@ -69,7 +78,7 @@ struct ggml_backend {
         enum ggml_status (*compute)(ggml_backend_t, struct ggml_cgraph *);
         void (*event_record)(ggml_backend_t, ggml_backend_event_t);
         void (*event_wait)(ggml_backend_t, ggml_backend_event_t);
-        void (*optimize)(ggml_backend_t, struct ggml_cgraph *);
+        void (*optimize)(void); // its parameters differ between versions; Caravan neither has nor calls one
     } methods;
     ggml_backend_dev_t device;
     void *context;
@@ -149,5 +158,14 @@ static inline bool op_is_layout_only(enum ggml_op op) {
            op == GGML_OP_TRANSPOSE;
 }
 
-// Refuses, by name, a loaded ggml whose layouts or op list differ from those compiled in.
+// Later versions of llama.cpp map the model's file only if every device allows it.
+static inline void device_allow_mmap(struct ggml_backend_dev_props *properties) {
+#ifdef GGML_HAS_MMAP_SUPPORT
+    properties->caps.mmap_support = true;
+#else
+    (void)properties;
+#endif
+}
+
+// Fails with the cause if the loaded ggml's layouts or op list differ from those compiled in.
 MUST_CHECK status ggml_abi_check(struct error *error);

@@ -1,4 +1,5 @@
 #include "base/alloc.h"
+#include "base/ggml_build.h"
 #include "base/log.h"
 #include "cli/command.h"
 #include "worker/worker.h"
@@ -14,17 +15,27 @@ static void print_usage(FILE *stream) {
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
         fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
     }
-    fputs("\n`caravan COMMAND --help` says more; `caravan --version` prints the version.\n", stream);
+    fputs("\nTo serve a model on a cluster:\n"
+          "  caravan key show | ssh OTHER caravan key set   once for each other machine\n"
+          "  caravan worker -H 0.0.0.0                      on each other machine\n"
+          "  caravan serve model.gguf                       on this one\n\n"
+          "`caravan COMMAND --help` says more. `caravan --version` names the llama.cpp that it was built "
+          "for.\n",
+          stream);
 }
 
 static status dispatch(int count, char **arguments, struct error *error) {
+    if (count == 2 && strcmp(arguments[0], "help") == 0) {
+        arguments[0] = arguments[1];
+        arguments[1] = "--help";
+    }
     const char *name = arguments[0];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
         print_usage(stdout);
         return STATUS_OK;
     }
     if (strcmp(name, "--version") == 0) {
-        puts("caravan " CARAVAN_VERSION);
+        printf("caravan %s\nfor %s\n", CARAVAN_VERSION, ggml_build_name());
         return STATUS_OK;
     }
     for (size_t i = 0; i < COUNT_OF(commands); i++) {

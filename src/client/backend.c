@@ -188,6 +188,7 @@ static void device_properties(ggml_backend_dev_t device, struct ggml_backend_dev
     properties->type = device_kind(device);
     properties->caps.async = true;
     properties->caps.events = true;
+    device_allow_mmap(properties);
     device_memory(device, &properties->memory_free, &properties->memory_total);
 }
 

@@ -1,4 +1,5 @@
 // The plugin's entry point: reads the environment, meets the workers and registers their devices.
+#include "base/ggml_build.h"
 #include "base/log.h"
 #include "base/parse.h"
 #include "client/backend.h"
@@ -100,7 +101,7 @@ static void halt_hub(void) {
 }
 
 static status set_up(struct error *error) {
-    TRY(ggml_abi_check(error));
+    TRY(ggml_build_check(error));
     const char *list = getenv("CARAVAN_RPC");
     if (!list) return FAIL(error, STATUS_INVALID, "no workers are named; set CARAVAN_RPC to HOST:PORT,..");
     struct address addresses[MAX_DEVICES];

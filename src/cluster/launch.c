@@ -1,5 +1,6 @@
 #include "cluster/launch.h"
 
+#include "base/ggml_build.h"
 #include "base/host.h"
 #include "base/log.h"
 #include "base/spellings.h"
@@ -47,6 +48,7 @@ status launch_exec(const struct members *members, const char *const *program, st
     // By its bare name, since LD_PRELOAD cannot hold a path with spaces.
     set_joined(PRELOAD_VARIABLE, getenv(PRELOAD_VARIABLE), PRELOAD_NAME);
     set_joined(LIBRARY_PATH_VARIABLE, getenv(LIBRARY_PATH_VARIABLE), layout.libraries);
+    set_joined(LIBRARY_PATH_VARIABLE, getenv(LIBRARY_PATH_VARIABLE), ggml_build_library_folder());
     execvp(program[0], (char *const *)program);
     int failure = errno;
     log_line("cannot run '%s': %s", program[0], strerror(failure));

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 status layout_find(struct layout *layout, struct error *error) {
     char path[PATH_MAX];
@@ -17,6 +18,9 @@ status layout_find(struct layout *layout, struct error *error) {
     snprintf(layout->libraries, PATH_MAX, "%s/lib", prefix);
     snprintf(layout->plugin, PATH_MAX, "%s/lib/libggml-caravan.so", prefix);
     snprintf(layout->preload, PATH_MAX, "%s/lib/" PRELOAD_NAME, prefix);
-    snprintf(layout->programs, PATH_MAX, "%s", LLAMA_BIN_DIR);
+    // An installation carries the packaged llama.cpp. A build, or a llama.cpp of the user's, stays where it
+    // is.
+    snprintf(layout->programs, PATH_MAX, "%s/vendor/bin", prefix);
+    if (access(layout->programs, F_OK)) snprintf(layout->programs, PATH_MAX, "%s", LLAMA_BIN_DIR);
     return STATUS_OK;
 }

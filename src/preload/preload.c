@@ -20,11 +20,18 @@ __attribute__((constructor)) static void load_plugin(void) {
     void (*load_backends)(void) = (void (*)(void))dlsym(RTLD_DEFAULT, "ggml_backend_load_all");
     if (!load_backends) {
         if (strncmp(program_invocation_short_name, "llama-", strlen("llama-")) != 0) return;
-        refuse("it is not linked to a shared ggml; leave its folder out, to run the llama.cpp that came with "
-               "Caravan");
+        refuse(
+            "it is not linked to a shared ggml; build it again with `cmake -B build -DBUILD_SHARED_LIBS=ON "
+            "&& cmake --build build`, or leave its folder out, to run the llama.cpp that Caravan was built "
+            "for");
     }
     // This also runs the constructors of ggml's own libraries, should the loader have put ours first.
     // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): ggml is about to load the same path
-    if (!dlopen(plugin, RTLD_NOW | RTLD_LOCAL)) refuse(dlerror());
+    if (!dlopen(plugin, RTLD_NOW | RTLD_LOCAL)) {
+        char cause[1024];
+        snprintf(cause, sizeof cause, "%s; build Caravan for this llama.cpp with `make LLAMA_CPP=DIR`",
+                 dlerror());
+        refuse(cause);
+    }
     load_backends();
 }

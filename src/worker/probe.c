@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/ggml_abi.h"
+#include "base/ggml_build.h"
 #include "base/log.h"
 #include "base/parse.h"
 #include "link/socket.h"
@@ -26,8 +27,8 @@ status backends_load(struct error *error) {
     // If the user's environment names our own plugin, it must offer no devices here.
     setenv("CARAVAN_RPC", "", 1);
     ggml_log_set(log_from_ggml, NULL);
-    ggml_backend_load_all();
-    return ggml_abi_check(error);
+    ggml_build_load_backends();
+    return ggml_build_check(error);
 }
 
 void backends_hide_gpus(void) {

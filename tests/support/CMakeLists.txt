@@ -16,3 +16,7 @@ if(LINUX)
   target_link_libraries(faulty-disk PRIVATE ggml_api)
   set_target_properties(faulty-disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
+
+add_library(other-ggml MODULE other_ggml.c)
+target_link_libraries(other-ggml PRIVATE ggml_api)
+set_target_properties(other-ggml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

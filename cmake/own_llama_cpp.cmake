@@ -1,0 +1,155 @@
+# Takes the llama.cpp in LLAMA_CPP, or refuses it with the command that would make it fit. A tree or prefix that
+# has ggml alone will do for a worker.
+set(OLDEST_GGML 0.12.0)
+set(OLDEST_LLAMA_CPP b9222)
+
+function(refuse problem fix)
+  # CMake does not wrap indented lines.
+  message(FATAL_ERROR " LLAMA_CPP=${LLAMA_CPP} ${problem}.\n To fix it: ${fix}")
+endfunction()
+
+# Sets `tree` to the build folder that LLAMA_CPP is, is the bin/ of, or holds; to nothing if there is none.
+function(find_build_tree)
+  foreach(folder ${LLAMA_CPP} ${LLAMA_CPP}/build ${LLAMA_CPP}/..)
+    if(EXISTS ${folder}/CMakeCache.txt AND (LLAMA_CPP MATCHES "/bin$" OR NOT folder STREQUAL ${LLAMA_CPP}/..))
+      file(REAL_PATH ${folder} folder)
+      set(tree ${folder} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  if(NOT EXISTS ${LLAMA_CPP}/CMakeLists.txt)
+    return()
+  endif()
+  file(GLOB trees ${LLAMA_CPP}/*/CMakeCache.txt)
+  list(TRANSFORM trees REPLACE "/CMakeCache\\.txt$" "")
+  list(LENGTH trees count)
+  if(count EQUAL 0)
+    refuse("has not been built"
+      "cmake -S '${LLAMA_CPP}' -B '${LLAMA_CPP}/build' && cmake --build '${LLAMA_CPP}/build' -j")
+  elseif(count GREATER 1)
+    list(TRANSFORM trees REPLACE "(.+)" "make LLAMA_CPP='\\1'")
+    list(JOIN trees " or " choices)
+    refuse("has several builds" "${choices}")
+  endif()
+  set(tree ${trees} PARENT_SCOPE)
+endfunction()
+
+# Builds and runs cmake/ggml_probe.c, and sets `answer` to what it printed.
+function(probe)
+  set(scratch ${CMAKE_BINARY_DIR}/probe)
+  write_facts(${scratch})
+  list(TRANSFORM GGML_DEFINITIONS PREPEND -D)
+  set(base ${PROJECT_SOURCE_DIR}/src/base)
+  try_run(exit_status compiled
+    SOURCES ${PROJECT_SOURCE_DIR}/cmake/ggml_probe.c ${base}/ggml_abi.c ${base}/ggml_build.c ${base}/status.c
+    NO_CACHE
+    CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${PROJECT_SOURCE_DIR}/src;${scratch};${GGML_INCLUDE_DIR}"
+    COMPILE_DEFINITIONS -D_GNU_SOURCE ${GGML_DEFINITIONS}
+    LINK_OPTIONS ${search_options}
+    LINK_LIBRARIES ${GGML_LIBRARY} ${GGML_BASE_LIBRARY} ${CMAKE_DL_LIBS}
+    COMPILE_OUTPUT_VARIABLE log RUN_OUTPUT_STDOUT_VARIABLE answer RUN_OUTPUT_STDERR_VARIABLE complaint)
+  if(NOT compiled)
+    string(REGEX MATCH "[^\n]*(error|undefined|not found)[^\n]*" complaint "${log}")
+  endif()
+  if(NOT compiled OR NOT exit_status EQUAL 0)
+    string(REGEX MATCH "[^\n]+\n?$" complaint "${complaint}")
+    string(STRIP "${complaint}" complaint)
+    refuse("cannot be used: ${complaint}"
+      "build it again (${rebuild}); if that does not help, update Caravan or run `make LLAMA_CPP=`")
+  endif()
+  set(answer "${answer}" PARENT_SCOPE)
+endfunction()
+
+if(NOT IS_DIRECTORY ${LLAMA_CPP})
+  refuse("is not a folder" "name a built source tree or an install prefix, or run `make LLAMA_CPP=` for the package")
+endif()
+find_build_tree()
+if(tree)
+  load_cache(${tree} READ_WITH_PREFIX their_
+    BUILD_SHARED_LIBS CMAKE_HOME_DIRECTORY GGML_BACKEND_DL ggml_SOURCE_DIR)
+  set(rebuild "cmake --build '${tree}' -j")
+  set(make_shared "cmake -DBUILD_SHARED_LIBS=ON '${tree}' && ${rebuild}")
+  set(update "git -C '${their_CMAKE_HOME_DIRECTORY}' pull && ${rebuild}")
+  set(header_folders ${their_ggml_SOURCE_DIR}/include ${their_CMAKE_HOME_DIRECTORY}/ggml/include
+    ${their_CMAKE_HOME_DIRECTORY}/include)
+  set(library_folders ${tree}/bin ${tree}/lib ${tree}/src)
+  set(LLAMA_BIN_DIR ${tree}/bin)
+else()
+  set(rebuild "cmake --build build && cmake --install build --prefix '${LLAMA_CPP}', in its source folder")
+  set(make_shared "cmake -B build -DBUILD_SHARED_LIBS=ON && ${rebuild}")
+  set(update "git pull && ${rebuild}")
+  set(header_folders ${LLAMA_CPP}/include)
+  set(library_folders ${LLAMA_CPP}/lib ${LLAMA_CPP}/lib64 ${LLAMA_CPP}/lib/${CMAKE_LIBRARY_ARCHITECTURE})
+  set(LLAMA_BIN_DIR ${LLAMA_CPP}/bin)
+endif()
+
+find_path(headers ggml-backend.h PATHS ${header_folders} NO_DEFAULT_PATH NO_CACHE)
+foreach(name ggml ggml-base llama)
+  find_library(found_${name} ${name} PATHS ${library_folders} NO_DEFAULT_PATH NO_CACHE)
+endforeach()
+if(NOT headers)
+  refuse("has no ggml-backend.h" "name the source tree that it was built from, or a prefix that `cmake --install` made")
+endif()
+if((tree AND NOT their_BUILD_SHARED_LIBS) OR found_ggml MATCHES "\\.a$")
+  refuse("is a static build, whose programs cannot load a backend" "${make_shared}")
+endif()
+if(NOT found_ggml)
+  refuse("has no libggml" "${rebuild}")
+endif()
+file(REAL_PATH ${found_ggml} library)
+string(REGEX MATCH "([0-9]+\\.[0-9]+\\.[0-9]+)(\\.dylib)?$" ending ${library})
+set(GGML_VERSION ${CMAKE_MATCH_1})
+if(NOT found_ggml-base OR NOT ending OR GGML_VERSION VERSION_LESS OLDEST_GGML)
+  string(STRIP "ggml ${GGML_VERSION}" theirs)
+  refuse("is too old: its ${theirs} is from before ${OLDEST_GGML} (llama.cpp ${OLDEST_LLAMA_CPP})" "${update}")
+endif()
+if(tree AND NOT ${found_ggml-base} IS_NEWER_THAN ${headers}/ggml.h)
+  refuse("has changed since it was built" "${rebuild}")
+endif()
+
+set(LLAMA_CPP_NAME "in ${LLAMA_CPP}")
+set(GGML_LIBRARY ${found_ggml})
+set(GGML_BASE_LIBRARY ${found_ggml-base})
+set(LLAMA_LIBRARY ${found_llama})
+cmake_path(GET found_ggml PARENT_PATH OWN_LIBRARY_FOLDER)
+
+# The headers are copied, so that they come before the package's and bring no others along.
+set(GGML_INCLUDE_DIR ${CMAKE_BINARY_DIR}/own-include)
+foreach(folder IN LISTS header_folders)
+  file(GLOB files ${folder}/ggml*.h ${folder}/gguf.h ${folder}/llama.h)
+  foreach(file IN LISTS files)
+    cmake_path(GET file FILENAME name)
+    configure_file(${file} ${GGML_INCLUDE_DIR}/${name} COPYONLY)
+  endforeach()
+endforeach()
+include_directories(BEFORE SYSTEM ${GGML_INCLUDE_DIR})
+describe_headers(${headers})
+
+set(CMAKE_BUILD_RPATH ${OWN_LIBRARY_FOLDER})
+if(NOT tree AND NOT APPLE)
+  # An installed libggml has no search path of its own, and only the old kind of path is passed on to it.
+  set(search_options -Wl,--disable-new-dtags)
+  add_link_options(${search_options})
+endif()
+
+set(settings ${OWN_LIBRARY_FOLDER}/cmake/ggml/ggml-config.cmake)
+if(NOT tree AND EXISTS ${settings})
+  read_setting(${settings} GGML_BACKEND_DL their_GGML_BACKEND_DL)
+  read_setting(${settings} GGML_BACKEND_DIR GGML_BACKENDS_FOLDER)
+endif()
+if(their_GGML_BACKEND_DL AND NOT GGML_BACKENDS_FOLDER)
+  set(GGML_BACKENDS_FOLDER ${LLAMA_BIN_DIR})
+endif()
+
+probe()
+string(STRIP "${answer}" GGML_COMMIT)
+
+if(EXISTS ${LLAMA_BIN_DIR}/llama-server)
+  execute_process(COMMAND env -u LD_LIBRARY_PATH ${LLAMA_BIN_DIR}/llama-server --version
+    RESULT_VARIABLE exit_status OUTPUT_QUIET ERROR_QUIET)
+  if(NOT exit_status EQUAL 0)
+    set(LLAMA_SEARCH_FOLDER ${OWN_LIBRARY_FOLDER})
+  endif()
+else()
+  message(NOTICE "caravan: ${LLAMA_BIN_DIR} has no llama-server, which a worker does not need but `caravan serve` does")
+endif()
