@@ -9,10 +9,18 @@ from tools.small_model import PROMPT
 
 
 class LlamaServer:
-    def __init__(self, lab, workers, model, *options):
+    def __init__(self, lab, workers, model, *options, **start_options):
         self.model = model
         self.process = lab.start_client(
-            workers, "llama-server", *model.options, "--host", "127.0.0.1", "--port", 0, *options
+            workers,
+            "llama-server",
+            *model.options,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            0,
+            *options,
+            **start_options,
         )
         self.port = int(self.process.await_log(r"server is listening on http://127.0.0.1:(\d+)\s")[1])
 
