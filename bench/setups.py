@@ -155,6 +155,7 @@ class Caravan(Cluster):
     def start(self) -> Iterator[Client]:
         with tempfile.TemporaryDirectory() as home:
             env = {"CARAVAN_TRANSPORT": "tcp", **os.environ, **dict(self.variables), "CARAVAN_HOME": home}
+            env["CARAVAN_DISCOVERY"] = "off"
             with self._started_workers(env) as (workers, hosts):
                 launcher: Command = [CARAVAN, "run", *_rpc_option(workers), "--"]
                 yield Client(launcher, ["-t", "1", *self.split], env, workers, hosts)

@@ -28,7 +28,7 @@ def install(lab, folder, libraries=LIBRARIES):
         shutil.copy(BUILD_DIR / "lib" / name, lab.folder / folder / "lib")
 
 
-@pytest.mark.parametrize("command", ["", "worker", "run", "key"])
+@pytest.mark.parametrize("command", ["", "worker", "run", "status", "doctor", "key"])
 def test_help_goes_to_stdout(lab, command):
     result = lab.caravan(*command.split(), "--help")
     assert (result.status, result.log) == (0, "")
@@ -60,11 +60,16 @@ def test_no_command_is_a_mistake(lab):
         ("worker --cpu-engine fast", "--cpu-engine must be caravan or ggml, not 'fast'"),
         ("run --frobnicate -- true", "unknown option '--frobnicate'"),
         ("run --local 1", "no program is named"),
-        ("run -- true", "no workers are named"),
+        ("run -- true", "no workers were found (CARAVAN_DISCOVERY is off)"),
         ("run --rpc", "--rpc needs a value"),
         ("run -- true --rpc", "--rpc needs a value"),
         ("run --local many -- true", "--local must be"),
         ("run --local 17 -- true", "--local must be"),
+        ("worker --metrics 70000", "--metrics takes PORT, HOST:PORT or [IPV6]:PORT, not '70000'"),
+        ("worker --metrics ::1:9100", "--metrics takes"),
+        ("worker --metrics :9100", "--metrics takes"),
+        ("status box1", "unexpected 'box1'"),
+        ("doctor box1", "unexpected 'box1'"),
         ("key", "takes show, set or new"),
         ("key forget", "takes show, set or new"),
         ("key set c2VjcmV0", "a key is never an argument"),

@@ -23,6 +23,12 @@ status command_next_option(const struct command *command, int count, char **argu
     return FAIL(error, STATUS_INVALID, "unknown option '%s'; see `caravan %s --help`", typed, command->name);
 }
 
+status command_expect_end(const struct command *command, int count, char **arguments, struct error *error) {
+    if (optind >= count) return STATUS_OK;
+    return FAIL(error, STATUS_INVALID, "unexpected '%s'; see `caravan %s --help`", arguments[optind],
+                command->name);
+}
+
 status command_check_folder(const char *option, const char *path, struct error *error) {
     DIR *folder = opendir(path);
     if (!folder) return FAIL(error, STATUS_INVALID, "%s '%s': %s", option, path, strerror(errno));

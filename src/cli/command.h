@@ -14,8 +14,10 @@ struct command {
 };
 
 extern const struct command cache_command;
+extern const struct command doctor_command;
 extern const struct command key_command;
 extern const struct command run_command;
+extern const struct command status_command;
 extern const struct command worker_command;
 
 // getopt_long() that stops at the first operand. `*option` is -1 at the end. It answers --help itself, which
@@ -23,6 +25,10 @@ extern const struct command worker_command;
 MUST_CHECK status command_next_option(const struct command *command, int count, char **arguments,
                                       const char *short_options, const struct option *long_options,
                                       int *option, struct error *error);
+
+// After the options, for a command that takes no operands.
+MUST_CHECK status command_expect_end(const struct command *command, int count, char **arguments,
+                                     struct error *error);
 
 // That `path`, the value of `option`, is a folder that exists.
 MUST_CHECK status command_check_folder(const char *option, const char *path, struct error *error);

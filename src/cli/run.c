@@ -68,10 +68,8 @@ static status launch_program(struct launch *launch, int count, char **arguments,
     const char *rpc = (const char *)launch->workers.data;
     struct members members;
     TRY(members_find(rpc, &members, error));
+    if (!members.count && !launch->local_count && !members_named(rpc)) return STATUS_INVALID;
     if (launch->local_count) TRY(share_this_machine(launch->local_count, &members, error));
-    if (!members.count && !members_named(rpc)) {
-        return FAIL(error, STATUS_INVALID, "no workers are named; add --rpc HOST:PORT or --local N");
-    }
     return launch_exec(&members, (const char *const *)arguments + optind, error);
 }
 
@@ -91,7 +89,8 @@ const struct command run_command = {
         "  --rpc HOST:PORT,..   workers, in split order; the port defaults to 50052\n"
         "  --local N            add N workers that share this machine's CPU, for this run\n"
         "  --trusted-fabric     do not encrypt RDMA to workers that also have this option\n\n"
-        "--rpc may also stand among PROGRAM's arguments. Without it, LLAMA_ARG_RPC or CARAVAN_RPC is used.\n"
+        "--rpc may also stand among PROGRAM's arguments. Without it, LLAMA_ARG_RPC or CARAVAN_RPC is used,\n"
+        "and without those, the workers in the hosts file and those that mDNS finds. `--rpc ''` names none.\n"
         "The exit status is PROGRAM's.\n",
     .run = run,
 };

@@ -3,6 +3,7 @@
 #include "base/parse.h"
 #include "cli/command.h"
 #include "cpu/engine.h"
+#include "link/address.h"
 #include "link/handshake.h"
 #include "worker/spawn.h"
 #include "worker/stock_door.h"
@@ -20,6 +21,8 @@ enum {
     OPTION_CACHE_DIR,
     OPTION_CACHE_SIZE,
     OPTION_MODELS,
+    OPTION_METRICS,
+    OPTION_NO_ANNOUNCE,
     OPTION_TRUSTED_FABRIC,
     OPTION_STOCK_CLIENTS,
     OPTION_LIFELINE
@@ -75,6 +78,11 @@ static status apply(struct worker_options *options, int option, const char *valu
     case OPTION_MODELS:
         snprintf(options->storage.models, sizeof options->storage.models, "%s", value);
         return command_check_folder("--models", value, error);
+    case OPTION_METRICS:
+        return address_parse_listener("--metrics", value, &options->metrics, error);
+    case OPTION_NO_ANNOUNCE:
+        options->keeps_quiet = true;
+        break;
     case OPTION_TRUSTED_FABRIC:
         setenv(TRUST_VARIABLE, "1", 1);
         break;
@@ -105,6 +113,8 @@ static status run(int count, char **arguments, struct error *error) {
         {"cache-dir", required_argument, NULL, OPTION_CACHE_DIR},
         {"cache-size", required_argument, NULL, OPTION_CACHE_SIZE},
         {"models", required_argument, NULL, OPTION_MODELS},
+        {"metrics", required_argument, NULL, OPTION_METRICS},
+        {"no-announce", no_argument, NULL, OPTION_NO_ANNOUNCE},
         {"cpu-engine", required_argument, NULL, OPTION_CPU_ENGINE},
         {"trusted-fabric", no_argument, NULL, OPTION_TRUSTED_FABRIC},
         {"stock-clients", no_argument, NULL, OPTION_STOCK_CLIENTS},
@@ -125,9 +135,7 @@ static status run(int count, char **arguments, struct error *error) {
         if (option == -1) break;
         TRY(apply(&options, option, optarg, error));
     }
-    if (optind < count) {
-        return FAIL(error, STATUS_INVALID, "unexpected '%s'; see `caravan worker --help`", arguments[optind]);
-    }
+    TRY(command_expect_end(&worker_command, count, arguments, error));
     struct shelf *shelf = &options.storage.store.shelf;
     if (options.storage.has_store && !*shelf->path) TRY(shelf_locate(NULL, shelf, error));
     return supervisor_run(&options, error);
@@ -148,6 +156,8 @@ const struct command worker_command = {
             "  --cache-dir DIR       where to keep them (~/.cache/caravan)\n"
             "  --cache-size MIB      most to keep (half of the disk's free space, up to 256 GiB)\n"
             "  --models DIR          read weights from the GGUF files in DIR and below\n"
+            "  --metrics [HOST:]PORT serve Prometheus metrics, without the key, on 127.0.0.1 or HOST\n"
+            "  --no-announce         do not announce this worker by mDNS\n"
             "  --cpu-engine ENGINE   caravan (default) or ggml\n"
             "  --stock-clients       also serve llama.cpp's own --rpc, which has no key or encryption\n"
             "  --trusted-fabric      do not encrypt RDMA to ends that also have this option\n",

@@ -7,6 +7,7 @@
 #include "client/inbox.h"
 #include "client/stream.h"
 #include "client/trace.h"
+#include "link/control.h"
 
 #include <string.h>
 
@@ -18,36 +19,15 @@
 
 static pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 
-struct control {
-    struct link *link;
-    struct writer storage;
-    struct dial dial;
-    struct whereabouts whereabouts;
-};
-
-static status control_open(struct control *control, const struct remote *remote,
-                           struct description *description, struct error *error) {
-    control->whereabouts = (struct whereabouts){.address_count = 1, .addresses = {remote->address}};
-    control->dial = (struct dial){.whereabouts = &control->whereabouts,
-                                  .preamble = {.purpose = PURPOSE_CONTROL},
-                                  .key = &cluster.key,
-                                  .transport = TRANSPORT_TCP,
-                                  .deadline_ns = clock_now_ns() + CONTROL_TIMEOUT_NS};
-    TRY(handshake_dial(&control->dial, &control->link, error));
-    struct message message;
-    TRY(link_receive(control->link, MESSAGE_DESCRIPTION, &message, &control->storage,
-                     control->dial.deadline_ns, error));
-    return description_decode(message.payload, message.payload_size, description, error);
-}
-
-static void control_close(struct control *control) {
-    link_close(control->link);
-    writer_free(&control->storage);
+static status call_supervisor(struct control *control, const struct remote *remote,
+                              struct description *description, struct error *error) {
+    return control_open(control, &remote->address, &cluster.key, clock_now_ns() + CONTROL_TIMEOUT_NS,
+                        description, error);
 }
 
 status sessions_describe(struct remote *remote, struct error *error) {
     struct control control = {0};
-    status result = control_open(&control, remote, &remote->description, error);
+    status result = call_supervisor(&control, remote, &remote->description, error);
     control_close(&control);
     return result;
 }
@@ -66,7 +46,7 @@ static bool still_matches(const struct description *known, const struct descript
 static status open_link(struct remote *remote, struct control *control, struct link **link,
                         struct error *error) {
     struct description description;
-    TRY(control_open(control, remote, &description, error));
+    TRY(call_supervisor(control, remote, &description, error));
     if (!still_matches(&remote->description, &description)) {
         return FAIL(error, STATUS_INVALID, "it was restarted with other devices or another ggml");
     }
@@ -75,15 +55,11 @@ static status open_link(struct remote *remote, struct control *control, struct l
     TRY(link_send(control->link, &message, dial->deadline_ns, error));
     TRY(link_receive(control->link, MESSAGE_TICKET, &message, &control->storage, dial->deadline_ns, error));
     TRY(ticket_decode(message.payload, message.payload_size, &remote->ticket, error));
-    // We go the way the user named. Peers may try it too, as it can be a forwarded port that the worker
-    // cannot know.
+    // We go the way the user named.
     struct whereabouts *announced = &remote->ticket.whereabouts;
     control->whereabouts.addresses[0] = dial->reached;
     memcpy(control->whereabouts.local_name, announced->local_name, sizeof announced->local_name);
-    bool listed = announced->address_count == MAX_ANNOUNCED_ADDRESSES;
-    for (size_t i = 0; i < announced->address_count; i++)
-        listed |= address_equal(&announced->addresses[i], &dial->reached);
-    if (!listed) announced->addresses[announced->address_count++] = dial->reached;
+    whereabouts_add_reached(announced, &dial->reached);
     dial->preamble.purpose = PURPOSE_CLIENT;
     memcpy(dial->preamble.session, remote->ticket.session, SESSION_ID_BYTES);
     dial->key = &remote->ticket.key;

@@ -26,6 +26,12 @@ static status check_libraries(const struct layout *layout, struct error *error) 
     return FAIL(error, STATUS_SYSTEM, "cannot load the plugin (%s); run `make` again", dlerror());
 }
 
+status launch_check(struct error *error) {
+    struct layout layout;
+    TRY(layout_find(&layout, error));
+    return check_libraries(&layout, error);
+}
+
 // Sets a colon-separated variable to two parts, either of which may be NULL or empty.
 static void set_joined(const char *variable, const char *first, const char *second) {
     struct writer joined = {0};

@@ -6,6 +6,9 @@
 
 #include <sys/types.h>
 
+// Whether the plugin can be loaded.
+MUST_CHECK status launch_check(struct error *error);
+
 // The program takes this process's place, so signals and its exit status need no passing on. Returns only if
 // the plugin is unusable. A program that cannot be run ends the process with a shell's status, 126 or 127.
 MUST_CHECK status launch_exec(const struct members *members, const char *const *program, struct error *error);

@@ -1,5 +1,8 @@
 #include "cluster/members.h"
 
+#include "base/log.h"
+#include "cluster/survey.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,9 +11,27 @@ const char *members_named(const char *rpc) {
     return rpc ? rpc : getenv("CARAVAN_RPC");
 }
 
+static void take_usable(const struct survey *survey, struct members *members) {
+    for (size_t i = 0; i < survey->count; i++) {
+        const struct contact *contact = survey->contacts[i];
+        struct error failure = contact->failure;
+        if (contact->result == STATUS_OK && members_add(members, &contact->address, &failure) == STATUS_OK)
+            continue;
+        log_line("not using %s: %s", contact_name(contact).text, failure.text);
+    }
+    if (members->count) log_line("using %s", members_format(members).text);
+}
+
 status members_find(const char *rpc, struct members *members, struct error *error) {
     const char *named = members_named(rpc);
-    return address_parse_list(named ? named : "", members->addresses, &members->count, error);
+    struct survey survey = {0};
+    members->count = 0;
+    status result = named ? address_parse_list(named, members->addresses, &members->count, error)
+                          : survey_take(NULL, &survey, error);
+    if (result == STATUS_OK && !named) take_usable(&survey, members);
+    if (result == STATUS_OK && !members->count) survey_explain_absence(&survey, error);
+    survey_free(&survey);
+    return result;
 }
 
 status members_add(struct members *members, const struct address *address, struct error *error) {

@@ -17,7 +17,9 @@ struct members_text {
 // NULL if there is none. An empty list is a list: it asks for no workers.
 const char *members_named(const char *rpc);
 
-// The named workers, unchecked. Finding none is no failure.
+// The named workers, unchecked. If there is no list: those in the hosts file and those discovered that answer
+// and hold our key (survey.h), and the others are logged. Finding none is no failure, but `error` then says
+// what to do about it.
 MUST_CHECK status members_find(const char *rpc, struct members *members, struct error *error);
 
 MUST_CHECK status members_add(struct members *members, const struct address *address, struct error *error);

@@ -96,10 +96,11 @@ static status dial_tcp(struct dial *dial, struct link **link, struct error *erro
     tcp_race_end(&race);
     if (!connected) *error = connect_error;
     if (result != STATUS_OK) return result;
-    struct upgrade upgrade = {socket,    TLS_CONNECT,     dial->preamble.purpose,
-                              dial->key, dial->transport, dial->deadline_ns};
+    struct upgrade upgrade = {socket,          TLS_CONNECT,       dial->preamble.purpose, dial->key,
+                              dial->transport, dial->deadline_ns, {{""}, false}};
     result = upgrade_link(&upgrade, link, error);
     dial->deadline_ns = upgrade.deadline_ns;
+    dial->not_rdma = upgrade.not_rdma;
     descriptor_close(&socket);
     return result;
 }
@@ -139,6 +140,6 @@ void handshake_send_verdict(int socket, enum verdict verdict) {
 status handshake_accept(int socket, enum purpose purpose, const struct key *key, int64_t deadline_ns,
                         struct link **link, struct error *error) {
     TRY(secure(socket, TLS_ACCEPT, key, deadline_ns, link, error));
-    struct upgrade upgrade = {socket, TLS_ACCEPT, purpose, key, TRANSPORT_AUTO, deadline_ns};
+    struct upgrade upgrade = {socket, TLS_ACCEPT, purpose, key, TRANSPORT_AUTO, deadline_ns, {{""}, false}};
     return upgrade_link(&upgrade, link, error);
 }

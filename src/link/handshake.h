@@ -18,6 +18,11 @@ static inline bool transport_allows_shm(enum transport transport) {
     return transport == TRANSPORT_AUTO || transport == TRANSPORT_SHM;
 }
 
+struct not_rdma {
+    struct error cause;   // empty unless the link stayed on TCP
+    bool hardware_unused; // against its owner's wish
+};
+
 struct dial {
     const struct whereabouts *whereabouts;
     struct preamble preamble;
@@ -25,6 +30,7 @@ struct dial {
     enum transport transport;
     int64_t deadline_ns;
     struct address reached; // set for TCP: the numeric address that answered
+    struct not_rdma not_rdma;
 };
 
 // Shared memory where it is allowed and possible; otherwise the address that connects first and accepts,

@@ -1,8 +1,8 @@
 #include "link/key.h"
 
 #include "base/folders.h"
+#include "base/lines.h"
 #include "base/log.h"
-#include "base/parse.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #define KEY_TEXT_LENGTH (sizeof(struct key_text) - 1)
-#define MAX_KEY_FILE_BYTES 4096
 
 static void require_crypto(bool succeeded) {
     if (succeeded) return;
@@ -43,29 +42,10 @@ static bool key_parse(const char *text, struct key *key) {
 }
 
 status key_read(FILE *stream, const char *source, struct key *key, struct error *error) {
-    char text[MAX_KEY_FILE_BYTES + 1];
-    // A person at a terminal ends with Enter, not with the end of the file.
-    size_t size = 0;
-    if (!isatty(fileno(stream))) {
-        size = fread(text, 1, MAX_KEY_FILE_BYTES, stream);
-    } else if (fgets(text, sizeof text, stream)) {
-        size = strlen(text);
-    }
-    if (ferror(stream)) return FAIL(error, STATUS_SYSTEM, "cannot read %s: %s", source, strerror(errno));
-    text[size] = '\0';
-    if (strlen(text) != size)
-        return FAIL(error, STATUS_INVALID, "%s is not UTF-8 text; save it as UTF-8", source);
-    char *rest = text + (strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0);
-    int keys = 0;
-    bool valid = size < MAX_KEY_FILE_BYTES;
-    for (char *line = strsep(&rest, "\r\n"); line; line = strsep(&rest, "\r\n")) {
-        line[strcspn(line, "#")] = '\0';
-        line = text_trim(line);
-        if (!*line) continue;
-        valid = valid && key_parse(line, key);
-        keys++;
-    }
-    if (valid && keys == 1) return STATUS_OK;
+    struct lines lines;
+    TRY(lines_read(&lines, stream, source, error));
+    const char *line = lines_next(&lines);
+    if (line && key_parse(line, key) && !lines_next(&lines)) return STATUS_OK;
     return FAIL(
         error, STATUS_INVALID,
         "%s does not hold a key: expected the one line of %zu characters that `caravan key show` prints",

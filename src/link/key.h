@@ -15,8 +15,7 @@ void random_fill(void *bytes, size_t size);
 
 struct key_text key_format(const struct key *key);
 
-// Reads a key as people save one: blank lines, # comments, stray spaces, Windows line ends and a byte-order
-// mark are passed over. `source` names the stream in errors.
+// Reads a key as people save one (base/lines.h). `source` names the stream in errors.
 MUST_CHECK status key_read(FILE *stream, const char *source, struct key *key, struct error *error);
 
 // $CARAVAN_HOME/key, or caravan/key in the user's configuration folder.

@@ -56,7 +56,7 @@ status link_receive(struct link *link, enum message_type expected, struct messag
     uint8_t *body = write_span(storage, size);
     TRY(link_read_all(link, body, size, deadline_ns, error));
     TRY(message_decode(body, size, message, error));
-    if (message->type == expected) return STATUS_OK;
+    if (message->type == expected || expected == MESSAGE_ANY) return STATUS_OK;
     if (message->type != MESSAGE_FAILURE) {
         return FAIL(error, STATUS_INVALID, "unexpected %s message", message_name(message->type));
     }

@@ -39,6 +39,8 @@ MUST_CHECK status link_write_all(struct link *link, const void *bytes, size_t si
 MUST_CHECK status link_send(struct link *link, const struct message *message, int64_t deadline_ns,
                             struct error *error);
 
+#define MESSAGE_ANY MESSAGE_TYPE_COUNT
+
 // Receives a small message of type `expected`, which borrows from `storage`. A FAILURE becomes the error.
 MUST_CHECK status link_receive(struct link *link, enum message_type expected, struct message *message,
                                struct writer *storage, int64_t deadline_ns, struct error *error);

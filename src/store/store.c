@@ -36,20 +36,21 @@ static status cannot_write(const struct store *store, struct error *error) {
     return FAIL(error, STATUS_SYSTEM, "cannot write in %s: %s", store->options->shelf.path, strerror(errno));
 }
 
+static bool ledger_read(struct ledger *ledger) {
+    uint8_t bytes[16];
+    bool known = descriptor_read_at(ledger->file, bytes, sizeof bytes, 0) &&
+                 load_fixed(bytes, 8) == ~load_fixed(bytes + 8, 8);
+    if (known) ledger->used_bytes = load_fixed(bytes, 8);
+    return known;
+}
+
 // Closing the file releases the lock.
 static status ledger_open(struct store *store, struct ledger *ledger, struct error *error) {
     struct shelf_path path = shelf_file(&store->options->shelf, "usage");
     if (!make_parent_folders(path.text)) return cannot_write(store, error);
     ledger->file = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (ledger->file < 0 || flock(ledger->file, LOCK_EX)) return cannot_write(store, error);
-    uint8_t bytes[16];
-    bool known = descriptor_read_at(ledger->file, bytes, sizeof bytes, 0) &&
-                 load_fixed(bytes, 8) == ~load_fixed(bytes + 8, 8);
-    if (known) {
-        ledger->used_bytes = load_fixed(bytes, 8);
-    } else {
-        recount(store, ledger);
-    }
+    if (!ledger_read(ledger)) recount(store, ledger);
     return STATUS_OK;
 }
 
@@ -133,4 +134,13 @@ status store_trim(struct store *store, bool to_nothing, struct store_usage *usag
     }
     descriptor_close(&ledger.file);
     return result;
+}
+
+struct store_usage store_peek(const struct store_options *options) {
+    struct ledger ledger = {
+        open(shelf_file(&options->shelf, "usage").text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW), 0};
+    ledger_read(&ledger);
+    struct store_usage usage = {ledger.used_bytes, cap_now(&(struct store){.options = options}, &ledger)};
+    descriptor_close(&ledger.file);
+    return usage;
 }

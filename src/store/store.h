@@ -37,3 +37,6 @@ struct store_usage {
 // Recounts, and evicts down to the cap, or down to nothing.
 MUST_CHECK status store_trim(struct store *store, bool to_nothing, struct store_usage *usage,
                              struct error *error);
+
+// By the last count, or 0 if there is none. It takes no lock, so a frozen session cannot hold it up.
+struct store_usage store_peek(const struct store_options *options);

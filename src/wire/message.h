@@ -20,6 +20,7 @@ struct location {
     X(TICKET, none, true)                                                                                    \
     X(FABRIC_OFFER, none, true)                                                                              \
     X(FABRIC_STEP, none, true)                                                                               \
+    X(INQUIRY, inquiry, true)                                                                                \
     X(START, start, false)                                                                                   \
     X(QUERY, query, true)                                                                                    \
     X(ANSWER, answer, false)                                                                                 \
@@ -65,6 +66,7 @@ struct message {
     union {
         uint64_t fields[6];
         char none;
+        struct { uint64_t topic; } inquiry;
         struct { uint64_t first_rank, tracing; } start;
         struct { uint64_t tensor_count; } query;
         struct { uint64_t supported, alloc_size; } answer;

@@ -31,7 +31,7 @@ void preamble_encode(const struct preamble *preamble, uint8_t bytes[PREAMBLE_BYT
 
 status preamble_decode(const uint8_t bytes[PREAMBLE_BYTES], struct preamble *preamble, struct error *error) {
     TRY(opening_check(bytes, error));
-    if (bytes[6] > PURPOSE_PEER || bytes[7] >= MAX_DEVICES)
+    if (bytes[6] >= PURPOSE_COUNT || bytes[7] >= MAX_DEVICES)
         return FAIL(error, STATUS_INVALID, "bad preamble");
     preamble->purpose = (enum purpose)bytes[6];
     preamble->rank = bytes[7];

@@ -104,3 +104,22 @@ void budget_close_account(struct budget *budget, struct account *account) {
     pthread_cond_broadcast(&budget->settled);
     pthread_mutex_unlock(&budget->lock);
 }
+
+struct budget_standing budget_read(struct budget *budget, size_t device) {
+    pthread_mutex_lock(&budget->lock);
+    struct lease_answer memory = standing(budget, device);
+    struct budget_standing result = {.free_bytes = memory.free_bytes, .total_bytes = memory.total_bytes};
+    for (const struct account *account = budget->accounts; account; account = account->next) {
+        result.leased_bytes += account->leased_bytes[device];
+    }
+    pthread_mutex_unlock(&budget->lock);
+    return result;
+}
+
+uint64_t budget_leased_to(struct budget *budget, const struct account *account) {
+    uint64_t bytes = 0;
+    pthread_mutex_lock(&budget->lock);
+    for (size_t i = 0; i < budget->description->device_count; i++) bytes += account->leased_bytes[i];
+    pthread_mutex_unlock(&budget->lock);
+    return bytes;
+}

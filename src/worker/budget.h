@@ -37,10 +37,19 @@ struct lease_answer {
 void budget_init(struct budget *budget, const struct description *description, uint64_t limit_bytes);
 void budget_open_account(struct budget *budget, struct account *account, pid_t process);
 
-// `account` may be NULL when only asking.
 struct lease_answer budget_lease(struct budget *budget, struct account *account,
                                  struct lease_request request);
 
 // From here until the account is closed, requests wait for its memory to come back.
 void budget_mark_leaving(struct budget *budget, struct account *account);
 void budget_close_account(struct budget *budget, struct account *account);
+
+struct budget_standing {
+    uint64_t leased_bytes;
+    uint64_t free_bytes; // as in a lease_answer
+    uint64_t total_bytes;
+};
+
+// These never wait for a session. The second adds up all devices.
+struct budget_standing budget_read(struct budget *budget, size_t device);
+uint64_t budget_leased_to(struct budget *budget, const struct account *account);

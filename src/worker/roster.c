@@ -1,5 +1,6 @@
 #include "worker/roster.h"
 
+#include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "base/thread.h"
@@ -19,6 +20,7 @@ struct member {
     size_t place;
     uint8_t id[SESSION_ID_BYTES];
     struct address client;
+    int64_t started_ns;
     struct child child;
     struct account account;
 };
@@ -47,6 +49,7 @@ static void *attend(void *argument) {
     int wait_status = child_reap(&member->child);
     budget_close_account(&roster->budget, &member->account);
     if (WIFSIGNALED(wait_status)) {
+        roster->crashed_count++;
         log_line("the session of %s ended on signal %d%s", address_format(&member->client).text,
                  WTERMSIG(wait_status),
                  WTERMSIG(wait_status) == SIGKILL ? " (killed, or out of memory)" : "");
@@ -69,7 +72,7 @@ static status start_session(struct roster *roster, const struct address *client,
     random_fill(ticket->session, sizeof ticket->session);
     random_fill(ticket->key.bytes, KEY_BYTES);
     struct member *member = alloc_zeroed(1, sizeof *member);
-    *member = (struct member){.roster = roster, .client = *client};
+    *member = (struct member){.roster = roster, .client = *client, .started_ns = clock_now_ns()};
     memcpy(member->id, ticket->session, sizeof member->id);
     pthread_mutex_lock(&roster->lock);
     status result = start_member(roster, member, error);
@@ -88,6 +91,7 @@ static status start_session(struct roster *roster, const struct address *client,
         descriptor_set_nonblocking(socket); // a frozen session must not hold up the others
         budget_open_account(&roster->budget, &member->account, member->child.process);
         roster->members[member->place] = member;
+        roster->started_count++;
         thread_start(attend, member);
     } else {
         free(member);
@@ -117,4 +121,18 @@ void roster_pass_connection(struct roster *roster, const struct preamble *preamb
     handshake_send_verdict(socket, found ? VERDICT_PROCEED : VERDICT_NO_SUCH_SESSION);
     if (found) descriptor_send(found->child.sockets[SOCKET_CONNECTIONS], preamble, sizeof *preamble, socket);
     pthread_mutex_unlock(&roster->lock);
+}
+
+size_t roster_list(struct roster *roster, struct session_summary summaries[MAX_SESSIONS]) {
+    size_t count = 0;
+    pthread_mutex_lock(&roster->lock);
+    for (size_t i = 0; i < MAX_SESSIONS; i++) {
+        const struct member *member = roster->members[i];
+        if (!member) continue;
+        summaries[count++] =
+            (struct session_summary){member->client, member->child.process, member->started_ns,
+                                     budget_leased_to(&roster->budget, &member->account)};
+    }
+    pthread_mutex_unlock(&roster->lock);
+    return count;
 }

@@ -28,6 +28,8 @@ struct roster {
     const struct description *description;
     struct budget budget;
     struct member *members[MAX_SESSIONS];
+    _Atomic uint64_t started_count;
+    _Atomic uint64_t crashed_count;
 };
 
 void roster_init(struct roster *roster, const struct worker_options *options,
@@ -44,3 +46,13 @@ MUST_CHECK status roster_start_stock_session(struct roster *roster, const struct
 
 // Answers the preamble, and gives a copy of the socket to the session that it names.
 void roster_pass_connection(struct roster *roster, const struct preamble *preamble, int socket);
+
+struct session_summary {
+    struct address client;
+    pid_t process;
+    int64_t started_ns;
+    uint64_t leased_bytes;
+};
+
+// Returns how many there are.
+size_t roster_list(struct roster *roster, struct session_summary summaries[MAX_SESSIONS]);

@@ -152,7 +152,7 @@ int session_main(void) {
     }
     ggml_set_abort_callback(ggml_aborted);
     alarm(UNCLAIMED_SECONDS);
-    static struct lobby lobby = {.serve = serve, .lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct lobby lobby = LOBBY_INITIALIZER(serve);
     struct preamble preamble;
     int socket = -1;
     while (descriptor_receive(CONNECTION_SOCKET, &preamble, sizeof preamble, &socket)) {

@@ -17,7 +17,9 @@ struct storage {
 
 struct worker_options {
     struct address address;
-    const char *devices; // comma-separated names; "" for the GPUs, or the CPU if there are none
+    struct address metrics; // its host is empty for none
+    bool keeps_quiet;       // it does not announce itself
+    const char *devices;    // comma-separated names; "" for the GPUs, or the CPU if there are none
     int thread_count;
     uint64_t memory_limit_bytes; // for each device, across all sessions
     bool use_engine;             // otherwise CPU devices run on ggml's backend

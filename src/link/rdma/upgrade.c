@@ -171,7 +171,7 @@ static status try_pair(struct talk *talk, struct fabric_pair pair, struct link *
     rdma_link_adopt(attempt.ring, talk->connection);
     attempt.link->lanes = attempt.lanes;
     *link = attempt.link;
-    log_success(talk, &attempt);
+    if (talk->upgrade->purpose != PURPOSE_CHECK) log_success(talk, &attempt);
     return STATUS_OK;
 }
 
@@ -221,6 +221,8 @@ static status stay_on_tcp(const struct talk *talk, struct error *error) {
     }
     bool is_news = MAX(ours->state, theirs->state) == FABRIC_PRESENT &&
                    MIN(ours->state, theirs->state) != FABRIC_SWITCHED_OFF;
+    talk->upgrade->not_rdma = (struct not_rdma){talk->obstacle, is_news};
+    if (talk->upgrade->purpose == PURPOSE_CHECK) return STATUS_OK;
     if (is_news || log_debug_enabled()) log_line("TCP to %s, not RDMA: %s", peer.host, talk->obstacle.text);
     return STATUS_OK;
 }

@@ -11,6 +11,7 @@ struct upgrade {
     const struct key *key;
     enum transport transport; // CARAVAN_TRANSPORT applies too
     int64_t deadline_ns; // for the other end to answer; UPGRADE_SECONDS are added if there are ports to try
+    struct not_rdma not_rdma; // set
 };
 
 // Replaces `*link` or leaves it, and logs which and why; control and local links are left unasked. It fails,

@@ -1,0 +1,16 @@
+// Calls that mostly wait, made side by side, each on a thread of its own.
+#pragma once
+
+#include <pthread.h>
+#include <stddef.h>
+
+struct errands {
+    pthread_mutex_t lock;
+    pthread_cond_t finished;
+    size_t running;
+};
+
+#define ERRANDS_INITIALIZER {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0}
+
+void errands_start(struct errands *errands, void (*run)(void *argument), void *argument);
+void errands_await(struct errands *errands);
