@@ -1,6 +1,7 @@
 """caravan(1), from the commands' help and the table of variables in docs/usage.md."""
 
 import re
+from datetime import date
 
 from scripts.command_help import Entry, Help, Manual
 
@@ -29,7 +30,8 @@ def _body(help: Help) -> list[str]:
         if isinstance(block, list):
             lines += _list(block)
         else:
-            lines += [".PP", _roff(block)]
+            # A line that starts a sentence may follow a command, which has no full stop.
+            lines += [".PP", re.sub(r"\n(?=[A-Z])", "\n.br\n", _roff(block))]
     return lines
 
 
@@ -41,10 +43,10 @@ def _variables(usage_page: str) -> list[Entry]:
 
 
 def render(manual: Manual, usage_page: str) -> str:
-    lines = [f'.TH CARAVAN 1 "" "{manual.version}"', ".nh", ".ad l"]
+    lines = [f'.TH CARAVAN 1 {date.today()} "{manual.version}"', ".nh", ".ad l"]
     lines += [".SH NAME", r"caravan \- run one language model across several machines"]
     lines += [".SH SYNOPSIS", *_lines([line for command in manual.commands for line in command.usage])]
-    lines += [".SH DESCRIPTION", *_body(manual.overview), ".SH COMMANDS"]
+    lines += [".SH DESCRIPTION", *_body(manual.overview)[1:], ".SH COMMANDS"]
     for command in manual.commands:
         lines += [f".SS {command.name}", *_lines(command.usage), *_body(command)]
     lines += [".SH ENVIRONMENT", *_list(_variables(usage_page))]
