@@ -5,10 +5,10 @@ import re
 import signal
 import socket
 import time
-from pathlib import Path
 
 import pytest
 
+from tests.support.faults import freeze, holdings, naming
 from tests.support.lab import RUN_SECONDS, TCP, assert_computed_on
 from tests.support.sockets import HOST, Relay, exchange
 from tests.support.stepper import Stepper
@@ -35,15 +35,6 @@ def assert_as_if_undisturbed(lab, workers, model, path, *options):
     assert text == lab.run(workers, *model.completion(*ENDLESS, *options, "-n", len(text))).output.rstrip(
         "\n"
     )
-
-
-def freeze(pid):
-    os.kill(pid, signal.SIGSTOP)
-    assert poll(lambda: "State:\tT" in Path(f"/proc/{pid}/status").read_text())
-
-
-def naming(worker):
-    return rf"caravan: .*worker {re.escape(worker.address)}\b"
 
 
 @pytest.mark.undisturbed
@@ -167,16 +158,12 @@ def test_an_interrupt_ends_a_generation_and_its_sessions(lab, dense):
 
 def test_probes_and_an_http_request_leave_no_descriptors_or_threads_behind(lab, dense):
     worker = lab.worker()
-
-    def held():
-        return [len(list(Path(f"/proc/{worker.process.pid}/{kind}").iterdir())) for kind in ("fd", "task")]
-
-    before = held()
+    before = holdings(worker.process.pid)
     for _ in range(1000):
         socket.create_connection((HOST, worker.port), timeout=30).close()
     assert exchange(worker, f"GET /health HTTP/1.1\r\nHost: {worker.address}\r\n\r\n".encode()) == b""
     dense.recite(lab, [worker])
-    assert poll(lambda: held() == before), (held(), before)
+    assert poll(lambda: holdings(worker.process.pid) == before), (holdings(worker.process.pid), before)
     assert len(worker.log().splitlines()) < 20
 
 

@@ -45,6 +45,7 @@ struct remote {
     struct description description;
     unsigned first_rank;
 
+    struct opening *opening; // the connection that described it, until a session is opened over it
     bool has_session;
     bool is_local; // linked by shared memory
     struct ticket ticket;
@@ -96,6 +97,7 @@ struct cluster {
     struct hub *hub;
     struct key key;
     enum transport transport;
+    int64_t patience_ns; // with a worker that is silent or out of reach
     enum wire_type wire_type;
     size_t remote_count;
     struct remote *remotes;

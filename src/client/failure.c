@@ -19,6 +19,7 @@ void failure_prepare(void) {
 void failure_end_program(void) {
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     if (ftrylockfile(stdout) == 0) fflush(stdout);
+    if (cluster.hub) hub_halt(cluster.hub);
     teardown_before_exit();
     _Exit(1);
 }

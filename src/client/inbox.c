@@ -36,6 +36,8 @@ static status dispatch(struct remote *remote, struct packet **packet, struct err
     switch (message->type) {
     case MESSAGE_REPLY:
         return stream_accept_reply(device, packet, error);
+    case MESSAGE_UNPULLED:
+        return stream_send_window(device, error);
     case MESSAGE_CREDIT:
         device->uncredited_bytes -= MIN(device->uncredited_bytes, message->credit.bytes);
         return STATUS_OK;
@@ -70,8 +72,7 @@ static void broken(struct channel *channel, status cause, const struct error *er
     struct remote *remote = channel->owner;
     remote->channel = NULL;
     struct error explained = *error;
-    if (cause == STATUS_CLOSED)
-        error_format(&explained, "%s; it stopped, crashed or was cut off", error->text);
+    if (cause == STATUS_CLOSED) error_format(&explained, "%s; it stopped or crashed", error->text);
     failure_raise_locked(remote, explained.text);
 }
 

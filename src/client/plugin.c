@@ -112,6 +112,7 @@ static status set_up(struct error *error) {
     TRY(parse_environment_choice("CARAVAN_WIRE_TYPE", wire_type_names, WIRE_TYPE_COUNT, &wire_type, error));
     cluster.wire_type = (enum wire_type)wire_type;
     TRY(transport_from_environment(&cluster.transport, error));
+    TRY(deadline_from_environment(&cluster.patience_ns, error));
     // Our threads may be in OpenSSL while the program exits.
     OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     TRY(key_load(&cluster.key, error));

@@ -9,27 +9,39 @@
 #include "client/trace.h"
 #include "link/control.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CONTROL_TIMEOUT_NS (10 * SECOND_NS)
-#define SESSION_TIMEOUT_NS (60 * SECOND_NS) // a GPU driver can be this slow to start
+#define RETRY_PAUSE_US 250000
+
+// A session that ends this often before it can be reached is crashing.
+#define MAX_STARTS 3
 
 // llama.cpp asks about a device, and allocates and frees on it, several times before it settles.
 #define LINGER_NS (2 * SECOND_NS)
 
 static pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 
-static status call_supervisor(struct control *control, const struct remote *remote,
-                              struct description *description, struct error *error) {
-    return control_open(control, &remote->address, &cluster.key, clock_now_ns() + CONTROL_TIMEOUT_NS,
-                        description, error);
+// One try at opening a session.
+struct opening {
+    struct control control;
+    struct description description;
+    bool has_ticket;
+};
+
+// Sets `remote->opening`, also on failure.
+static status call_supervisor(struct remote *remote, int64_t deadline_ns, struct error *error) {
+    struct opening *opening = remote->opening = alloc_zeroed(1, sizeof *opening);
+    return control_open(&opening->control, &remote->address, &cluster.key, deadline_ns, &opening->description,
+                        error);
 }
 
 status sessions_describe(struct remote *remote, struct error *error) {
-    struct control control = {0};
-    status result = call_supervisor(&control, remote, &remote->description, error);
-    control_close(&control);
-    return result;
+    TRY(call_supervisor(remote, clock_now_ns() + CONTROL_TIMEOUT_NS, error));
+    remote->description = remote->opening->description;
+    return STATUS_OK;
 }
 
 // The worker may have been restarted since the program learnt of its devices.
@@ -43,11 +55,12 @@ static bool still_matches(const struct description *known, const struct descript
     return matches;
 }
 
-static status open_link(struct remote *remote, struct control *control, struct link **link,
-                        struct error *error) {
-    struct description description;
-    TRY(call_supervisor(control, remote, &description, error));
-    if (!still_matches(&remote->description, &description)) {
+static status open_link(struct remote *remote, int64_t deadline_ns, struct link **link, struct error *error) {
+    int64_t control_deadline_ns = MIN(deadline_ns, clock_now_ns() + CONTROL_TIMEOUT_NS);
+    if (!remote->opening) TRY(call_supervisor(remote, control_deadline_ns, error));
+    struct control *control = &remote->opening->control;
+    control->dial.deadline_ns = control_deadline_ns;
+    if (!still_matches(&remote->description, &remote->opening->description)) {
         return FAIL(error, STATUS_INVALID, "it was restarted with other devices or another ggml");
     }
     struct message message = {.type = MESSAGE_OPEN};
@@ -55,26 +68,52 @@ static status open_link(struct remote *remote, struct control *control, struct l
     TRY(link_send(control->link, &message, dial->deadline_ns, error));
     TRY(link_receive(control->link, MESSAGE_TICKET, &message, &control->storage, dial->deadline_ns, error));
     TRY(ticket_decode(message.payload, message.payload_size, &remote->ticket, error));
+    remote->opening->has_ticket = true;
     // We go the way the user named.
     struct whereabouts *announced = &remote->ticket.whereabouts;
     control->whereabouts.addresses[0] = dial->reached;
     memcpy(control->whereabouts.local_name, announced->local_name, sizeof announced->local_name);
     whereabouts_add_reached(announced, &dial->reached);
     dial->preamble.purpose = PURPOSE_CLIENT;
+    dial->preamble.attempt = WATCHED_LINK;
     memcpy(dial->preamble.session, remote->ticket.session, SESSION_ID_BYTES);
     dial->key = &remote->ticket.key;
     dial->transport = cluster.transport;
-    dial->deadline_ns = clock_now_ns() + SESSION_TIMEOUT_NS;
+    dial->deadline_ns = deadline_ns; // a GPU driver can be slow to start
     return handshake_dial(dial, link, error);
 }
 
+static void end_opening(struct remote *remote) {
+    control_close(&remote->opening->control);
+    free(remote->opening);
+    remote->opening = NULL;
+}
+
+// The worker has answered before, so a broken or silent connection is waited out like any later cut.
+static status open_patiently(struct remote *remote, struct link **link, struct error *error) {
+    int64_t deadline_ns = clock_now_ns() + cluster.patience_ns;
+    for (unsigned tries = 0, starts = 0;; tries++) {
+        status result = open_link(remote, deadline_ns, link, error);
+        bool may_pass = result == STATUS_CLOSED || result == STATUS_TIMEOUT || result == STATUS_SYSTEM;
+        starts += remote->opening->has_ticket;
+        if (!may_pass || remote->opening->control.dial.refused || starts == MAX_STARTS || cluster.failed)
+            return result;
+        if (clock_now_ns() >= deadline_ns) {
+            return FAIL(error, result, "no contact for %d s (%s); set " DEADLINE_VARIABLE " to wait longer",
+                        (int)(cluster.patience_ns / SECOND_NS), error->text);
+        }
+        LOG_DEBUG("cannot open a session on %s yet: %s", remote->name.text, error->text);
+        end_opening(remote);
+        // The first try may only have found that the worker had closed the connection that described it.
+        if (tries) usleep(RETRY_PAUSE_US);
+    }
+}
+
 static void open_session(struct remote *remote) {
-    struct control control = {0};
     struct link *link = NULL;
     struct error error;
-    status result = open_link(remote, &control, &link, &error);
-    control_close(&control);
-    if (result != STATUS_OK) {
+    if (open_patiently(remote, &link, &error) != STATUS_OK) {
+        end_opening(remote);
         failure_raise(remote, error.text);
         return;
     }
@@ -84,12 +123,15 @@ static void open_session(struct remote *remote) {
         link_close(link);
     } else {
         remote->channel = hub_attach(cluster.hub, link, &inbox_handlers, remote, remote->name.text);
+        hub_watch(cluster.hub, remote->channel, remote->name.text, cluster.patience_ns,
+                  &remote->opening->control.dial);
         channel_send(remote->channel,
                      &(struct message){.type = MESSAGE_START, .start = {remote->first_rank, trace_is_on()}});
         remote->has_session = true;
         remote->is_local = link->is_local;
     }
     hub_unlock(cluster.hub);
+    end_opening(remote);
     sessions_note_idle();
     if (remote->has_session && trace_is_on()) trace_align_clock(remote);
 }

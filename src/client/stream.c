@@ -154,6 +154,18 @@ status stream_accept_reply(struct remote_device *device, struct packet **packet,
     return STATUS_OK;
 }
 
+// The PULL that the worker is running is the oldest command that it has yet to answer.
+status stream_send_window(struct remote_device *device, struct error *error) {
+    struct destination *pull = device->next_reply ? &device->next_reply->destination : NULL;
+    if (!pull || !pull->window) return FAIL(error, STATUS_INVALID, "it asked for a window that is not open");
+    stream_send_aside(device->remote, &(struct message){.type = MESSAGE_WINDOW,
+                                                        .device = device->index,
+                                                        .payload = pull->window,
+                                                        .payload_size = pull->window_bytes});
+    pull->window = NULL;
+    return STATUS_OK;
+}
+
 void stream_send_aside(struct remote *remote, const struct message *message) {
     if (!remote->channel) return;
     channel_send(remote->channel, message);

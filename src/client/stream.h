@@ -12,6 +12,9 @@ struct destination {
     size_t stride;
     // If not 0, the bytes are held back until stream_claim() is called with this number.
     uint64_t claimant;
+    // For a PULL: what is in its window, in case that has to be sent after all.
+    const uint8_t *window;
+    size_t window_bytes;
 };
 
 #define NO_REPLY ((struct destination){0})
@@ -42,6 +45,9 @@ void stream_claim(struct remote_device *device, uint64_t claimant, uint64_t tick
 // With the hub's lock: files a REPLY's bytes. Sets `*packet` to NULL if it is kept.
 MUST_CHECK status stream_accept_reply(struct remote_device *device, struct packet **packet,
                                       struct error *error);
+
+// With the hub's lock: answers an UNPULLED.
+MUST_CHECK status stream_send_window(struct remote_device *device, struct error *error);
 
 // With the hub's lock and `order`: a message for the session itself, which takes no credit.
 void stream_send_aside(struct remote *remote, const struct message *message);

@@ -86,9 +86,9 @@ uint64_t transfer_read(const struct ggml_tensor *tensor, void *data, struct rows
         struct message read = {.type = MESSAGE_READ,
                                .rows = {at, rows.size, per_message, rows.tensor_stride}};
         uint8_t *first = (uint8_t *)data + row * rows.host_stride;
-        ticket =
-            stream_request(device_of(tensor), read,
-                           (struct destination){first, rows.size, per_message, rows.host_stride, claimant});
+        ticket = stream_request(
+            device_of(tensor), read,
+            (struct destination){first, rows.size, per_message, rows.host_stride, claimant, NULL, 0});
     }
     cluster_unlock();
     return ticket;

@@ -82,7 +82,10 @@ status windows_offer(struct windows *windows, const struct piece *piece, const s
         .type = MESSAGE_PULL,
         .pull = {
             {piece->buffer, target.offset}, target.size, target.count, target.stride, open->window.handle}};
-    open->ticket = stream_post(windows->device, pull, destination_of(open->reply, sizeof open->reply));
+    struct destination answer = destination_of(open->reply, sizeof open->reply);
+    answer.window = bytes;
+    answer.window_bytes = extent_bytes(target);
+    open->ticket = stream_post(windows->device, pull, answer);
     windows->opened_count++;
     if (is_borrowed) close_all(windows);
     return STATUS_OK;

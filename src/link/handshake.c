@@ -80,7 +80,8 @@ static status dial_local(const struct dial *dial, struct link **link, struct err
 static status dial_tcp(struct dial *dial, struct link **link, struct error *error) {
     struct tcp_race race;
     tcp_race_start(&race, dial->whereabouts->addresses, dial->whereabouts->address_count);
-    int64_t connect_deadline_ns = MIN(dial->deadline_ns, clock_now_ns() + CONNECT_TIMEOUT_NS);
+    int64_t connect_deadline_ns =
+        MIN(dial->deadline_ns, clock_now_ns() + (dial->connect_ns ? dial->connect_ns : CONNECT_TIMEOUT_NS));
     status result = STATUS_SYSTEM;
     struct error connect_error;
     bool connected = false;
@@ -95,6 +96,7 @@ static status dial_tcp(struct dial *dial, struct link **link, struct error *erro
     }
     tcp_race_end(&race);
     if (!connected) *error = connect_error;
+    dial->refused = connected ? result == STATUS_DENIED || result == STATUS_UNSUPPORTED : race.refused;
     if (result != STATUS_OK) return result;
     struct upgrade upgrade = {socket,          TLS_CONNECT,       dial->preamble.purpose, dial->key,
                               dial->transport, dial->deadline_ns, {{""}, false}};

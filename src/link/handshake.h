@@ -23,13 +23,18 @@ struct not_rdma {
     bool hardware_unused; // against its owner's wish
 };
 
+// The attempt in a client's preamble: it will trade heartbeats, and call again if it is cut off.
+#define WATCHED_LINK 1
+
 struct dial {
     const struct whereabouts *whereabouts;
     struct preamble preamble;
     const struct key *key;
     enum transport transport;
     int64_t deadline_ns;
+    int64_t connect_ns;     // how long to wait for a TCP connection; 0 for a few seconds
     struct address reached; // set for TCP: the numeric address that answered
+    bool refused;           // set on failure: the other machine said no, so trying again will not help
     struct not_rdma not_rdma;
 };
 

@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/descriptor.h"
-#include "base/log.h"
 #include "base/thread.h"
+#include "link/redial.h"
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -33,7 +33,9 @@ struct hub {
     int64_t last_wait_ns;
     int64_t crowded_until_ns;
     int64_t flush_due_ns;
-    bool parked; // the background thread wants to hear when the last sleeper leaves
+    int64_t tick_due_ns;
+    pid_t process; // a forked child must leave its parent's links alone
+    bool parked;   // the background thread wants to hear when the last sleeper leaves
     atomic_bool halted;
 };
 
@@ -68,6 +70,36 @@ static bool any_blocked(const struct hub *hub) {
     return false;
 }
 
+// Whether a channel is blocked without the poller knowing.
+static bool any_newly_blocked(const struct hub *hub) {
+    for (const struct channel *channel = hub->channels; channel; channel = channel->next) {
+        if (!channel->closed && channel_is_blocked(channel) && !channel->awaits_room) return true;
+    }
+    return false;
+}
+
+// The background thread must look at its timers again.
+static void reschedule(struct hub *hub) {
+    pthread_cond_signal(&hub->duty);
+    if (hub->poller == POLLER_BACKGROUND) wake_poller(hub);
+}
+
+// After anything that may have cost a channel its link, or changed its pace.
+static void review(struct hub *hub) {
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
+        if (channel->closed || !channel->is_watched) continue;
+        if (hub->halted && channel->state == CHANNEL_CUT) {
+            channel_break(channel, STATUS_CLOSED, &channel->trouble);
+        } else if (channel->redial && channel_wants_link(channel)) {
+            redial_start(channel->redial);
+        }
+        if (pulse_due_ns(&channel->pulse) < hub->tick_due_ns) {
+            hub->tick_due_ns = pulse_due_ns(&channel->pulse);
+            reschedule(hub);
+        }
+    }
+}
+
 static bool transmit_all(struct hub *hub) {
     bool moved = false;
     for (struct channel *channel = hub->channels; channel; channel = channel->next) {
@@ -78,15 +110,15 @@ static bool transmit_all(struct hub *hub) {
 
 static void mark_all_due(struct hub *hub) {
     hub->flush_due_ns = NEVER_NS;
-    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
-        if (channel->due < channel->outgoing.size) LOG_DEBUG("flush to %s", channel->label);
-        channel->due = channel->outgoing.size;
-    }
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) channel_mark_due(channel);
 }
 
 void hub_flush(struct hub *hub) {
     mark_all_due(hub);
-    if (transmit_all(hub)) hub_notify(hub);
+    if (transmit_all(hub)) {
+        review(hub);
+        hub_notify(hub);
+    }
     if (any_blocked(hub)) rouse(hub);
 }
 
@@ -94,8 +126,7 @@ void hub_flush_within(struct hub *hub, int64_t delay_ns) {
     int64_t due_ns = clock_now_ns() + delay_ns;
     if (hub->flush_due_ns <= due_ns) return;
     hub->flush_due_ns = due_ns;
-    pthread_cond_signal(&hub->duty);
-    if (hub->poller == POLLER_BACKGROUND) wake_poller(hub);
+    reschedule(hub);
 }
 
 // One turn for every channel. Returns whether anything moved.
@@ -104,10 +135,12 @@ static bool pump(struct hub *hub) {
     for (struct channel *channel = hub->channels; channel; channel = channel->next) {
         moved |= channel_receive(channel);
     }
+    if (moved) review(hub);
     for (struct channel **place = &hub->channels; *place;) {
         struct channel *channel = *place;
         if (channel->closed) {
             *place = channel->next;
+            redial_release(channel->redial);
             channel_free(channel);
         } else {
             place = &channel->next;
@@ -118,6 +151,16 @@ static bool pump(struct hub *hub) {
         wake_poller(hub); // what it is watching for may be out of date
     }
     return moved;
+}
+
+// What has arrived is read first, so that nobody is called silent who has spoken.
+static void tick(struct hub *hub, int64_t now_ns) {
+    pump(hub);
+    hub->tick_due_ns = NEVER_NS;
+    for (struct channel *channel = hub->channels; channel; channel = channel->next)
+        channel_tick(channel, now_ns);
+    review(hub);
+    hub_notify(hub);
 }
 
 static void poll_links(struct hub *hub, enum poller poller, int64_t deadline_ns) {
@@ -131,7 +174,8 @@ static void poll_links(struct hub *hub, enum poller poller, int64_t deadline_ns)
     *watch++ = (struct pollfd){.fd = hub->wake[0], .events = POLLIN};
     bool ready = false;
     for (struct channel *channel = hub->channels; channel; channel = channel->next) {
-        short events = channel_is_blocked(channel) ? POLLIN | POLLOUT : POLLIN;
+        channel->awaits_room = channel_is_blocked(channel);
+        short events = channel->awaits_room ? POLLIN | POLLOUT : POLLIN;
         ready |= channel->link->methods->arm(channel->link, events, watch++) || channel->closed;
     }
     hub->poller = poller;
@@ -150,7 +194,7 @@ static void sleep_until(struct hub *hub, int64_t deadline_ns) {
         poll_links(hub, POLLER_WAITER, deadline_ns);
         pump(hub);
     } else {
-        if (hub->poller == POLLER_BACKGROUND || any_blocked(hub)) wake_poller(hub);
+        if (hub->poller == POLLER_BACKGROUND || any_newly_blocked(hub)) wake_poller(hub);
         condition_wait_until(&hub->changed, &hub->lock, deadline_ns);
     }
     if (--hub->sleepers == 0 && hub->parked) pthread_cond_signal(&hub->duty);
@@ -174,10 +218,16 @@ void hub_wait(struct hub *hub, int64_t spin_until_ns, int64_t deadline_ns) {
         if (any_blocked(hub)) rouse(hub);
     } else if (hub->last_wait_ns < spin_until_ns && hub->last_wait_ns >= hub->crowded_until_ns) {
         give_way(hub);
+    } else if (hub->halted && hub->last_wait_ns >= hub->tick_due_ns) {
+        tick(hub, hub->last_wait_ns);
     } else {
-        sleep_until(hub, deadline_ns);
+        sleep_until(hub, hub->halted ? MIN(deadline_ns, hub->tick_due_ns) : deadline_ns);
         hub->last_wait_ns = clock_now_ns();
     }
+}
+
+static int64_t next_timer_ns(const struct hub *hub) {
+    return MIN(hub->flush_due_ns, hub->tick_due_ns);
 }
 
 static void *background(void *argument) {
@@ -188,14 +238,16 @@ static void *background(void *argument) {
         int64_t takeover_ns = any_blocked(hub) ? 0 : hub->last_wait_ns + TAKEOVER_DELAY_NS;
         if (now_ns >= hub->flush_due_ns) {
             hub_flush(hub);
+        } else if (now_ns >= hub->tick_due_ns) {
+            tick(hub, now_ns);
         } else if (hub->sleepers || now_ns < takeover_ns) {
             hub->parked = now_ns >= takeover_ns;
             condition_wait_until(&hub->duty, &hub->lock,
-                                 MIN(hub->flush_due_ns, hub->parked ? NEVER_NS : takeover_ns));
+                                 MIN(next_timer_ns(hub), hub->parked ? NEVER_NS : takeover_ns));
             hub->parked = false;
         } else {
             pump(hub);
-            poll_links(hub, POLLER_BACKGROUND, hub->flush_due_ns);
+            poll_links(hub, POLLER_BACKGROUND, next_timer_ns(hub));
         }
     }
     hub_unlock(hub);
@@ -206,7 +258,8 @@ status hub_create(struct hub **hub, struct error *error) {
     int wake[2];
     TRY(descriptor_pair(wake, error));
     *hub = alloc_zeroed(1, sizeof **hub);
-    **hub = (struct hub){.wake = {wake[0], wake[1]}, .flush_due_ns = NEVER_NS};
+    **hub = (struct hub){
+        .wake = {wake[0], wake[1]}, .flush_due_ns = NEVER_NS, .tick_due_ns = NEVER_NS, .process = getpid()};
     pthread_mutex_init(&(*hub)->lock, NULL);
     pthread_cond_init(&(*hub)->changed, NULL);
     pthread_cond_init(&(*hub)->duty, NULL);
@@ -224,6 +277,27 @@ struct channel *hub_attach(struct hub *hub, struct link *link, const struct chan
     return channel;
 }
 
+void hub_watch(struct hub *hub, struct channel *channel, const char *name, int64_t patience_ns,
+               const struct dial *dial) {
+    channel_watch(channel, name, patience_ns);
+    if (dial && channel->is_resumable) channel->redial = redial_create(hub, channel, dial);
+    review(hub);
+}
+
+void hub_resume(struct hub *hub, struct channel *channel, struct link *link) {
+    if (channel->closed || !channel->is_resumable) {
+        link_close(link);
+        return;
+    }
+    channel_relink(channel, link);
+    rouse(hub);
+}
+
+void hub_say_goodbye(struct hub *hub) {
+    for (struct channel *channel = hub->channels; channel; channel = channel->next)
+        channel_say_goodbye(channel, "");
+}
+
 // The channel is freed by the next pump, since a handler may be calling from inside a walk of the list.
 void hub_detach(struct hub *hub, struct channel *channel) {
     channel_hang_up(channel);
@@ -231,11 +305,13 @@ void hub_detach(struct hub *hub, struct channel *channel) {
 }
 
 void hub_halt(struct hub *hub) {
+    if (hub->process != getpid()) return;
     hub->halted = true;
     // Once the lock has been free, the thread is asleep or gone. The wait is bounded because exit() may have
     // been called from a signal handler, on a thread that holds the lock.
     for (int tries = 0; tries < 100; tries++) {
         if (pthread_mutex_trylock(&hub->lock) == 0) {
+            hub_say_goodbye(hub);
             hub_unlock(hub);
             return;
         }

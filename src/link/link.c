@@ -6,6 +6,34 @@
 
 #define MAX_SETUP_MESSAGE_BYTES (64 * KIB)
 
+static status none_read(struct link *link, void *bytes, size_t capacity, size_t *count, struct error *error) {
+    (void)link, (void)bytes, (void)capacity, (void)error;
+    *count = 0;
+    return STATUS_OK;
+}
+
+static status none_write(struct link *link, const void *bytes, size_t size, size_t *count,
+                         struct error *error) {
+    (void)bytes;
+    return none_read(link, NULL, size, count, error);
+}
+
+static bool none_arm(struct link *link, short events, struct pollfd *watch) {
+    (void)link, (void)events;
+    *watch = (struct pollfd){.fd = -1};
+    return false;
+}
+
+static void none_close(struct link *link) {
+    (void)link;
+}
+
+struct link *link_none(void) {
+    static const struct link_methods methods = {none_read, none_write, none_arm, none_close};
+    static struct link none = {.methods = &methods, .name = "none"};
+    return &none;
+}
+
 void link_close(struct link *link) {
     if (!link) return;
     lanes_close(link->lanes);

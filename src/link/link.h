@@ -12,7 +12,8 @@ struct link;
 struct link_methods {
     // `count` is 0 when nothing has arrived. The end of the stream is STATUS_CLOSED.
     status (*read)(struct link *link, void *bytes, size_t capacity, size_t *count, struct error *error);
-    // Takes what fits, which may be nothing. A size of 0 only moves held bytes along.
+    // Takes what fits, which may be nothing. A size of 0 only moves held bytes along. `count` holds also
+    // on failure.
     status (*write)(struct link *link, const void *bytes, size_t size, size_t *count, struct error *error);
     // Prepares a sleep until `events` (POLLIN, POLLOUT) are possible. True if they are already.
     bool (*arm)(struct link *link, short events, struct pollfd *watch);
@@ -26,6 +27,9 @@ struct link {
     bool holds_bytes;    // it took bytes that still need write() to be called
     struct lanes *lanes; // for one-sided READs, on a trusted fabric; otherwise NULL
 };
+
+// A link that carries nothing and never ends, to stand in for one that is gone.
+struct link *link_none(void);
 
 // Accepts NULL.
 void link_close(struct link *link);

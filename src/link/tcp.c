@@ -149,6 +149,7 @@ void tcp_announce(const struct listeners *listeners, struct whereabouts *whereab
 
 static void note_failure(struct tcp_race *race, int failure) {
     error_format(&race->last_failure, "cannot connect (%s)", strerror(failure));
+    race->refused = failure == ECONNREFUSED;
 }
 
 void tcp_race_start(struct tcp_race *race, const struct address *addresses, size_t count) {

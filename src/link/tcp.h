@@ -27,6 +27,7 @@ struct tcp_race {
     struct pollfd attempts[MAX_ATTEMPTS];
     size_t count;
     struct error last_failure;
+    bool refused; // a machine answered that nothing listens there
 };
 
 void tcp_race_start(struct tcp_race *race, const struct address *addresses, size_t count);

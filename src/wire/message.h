@@ -21,6 +21,9 @@ struct location {
     X(FABRIC_OFFER, none, true)                                                                              \
     X(FABRIC_STEP, none, true)                                                                               \
     X(INQUIRY, inquiry, true)                                                                                \
+    X(HEARTBEAT, heartbeat, false)                                                                           \
+    X(RESUME, resume, false)                                                                                 \
+    X(GOODBYE, none, true)                                                                                   \
     X(START, start, false)                                                                                   \
     X(QUERY, query, true)                                                                                    \
     X(ANSWER, answer, false)                                                                                 \
@@ -32,6 +35,8 @@ struct location {
     X(PEER_CREDIT, peer, false)                                                                              \
     X(CREDIT, credit, false)                                                                                 \
     X(REPLY, none, true)                                                                                     \
+    X(UNPULLED, none, false)                                                                                 \
+    X(WINDOW, none, true)                                                                                    \
     X(SPAN, span, false)                                                                                     \
     X(ALLOCATE, allocate, false)                                                                             \
     X(RELEASE, release, false)                                                                               \
@@ -67,6 +72,8 @@ struct message {
         uint64_t fields[6];
         char none;
         struct { uint64_t topic; } inquiry;
+        struct { uint64_t position, patience_ms; } heartbeat;
+        struct { uint64_t position; } resume;
         struct { uint64_t first_rank, tracing; } start;
         struct { uint64_t tensor_count; } query;
         struct { uint64_t supported, alloc_size; } answer;

@@ -1,8 +1,8 @@
 #include "worker/commands.h"
 
 #include "base/clock.h"
-#include "link/rdma/lanes.h"
 #include "worker/collectives.h"
+#include "worker/pulls.h"
 #include "worker/session.h"
 
 status workbench_open(struct workbench *bench, size_t index, struct error *error) {
@@ -61,7 +61,7 @@ static status pull_rows(struct workbench *bench, const struct message *command, 
     bench->scratch.size = 0;
     uint8_t *bytes = in_place ? region.address : write_span(&bench->scratch, size);
     int64_t start_ns = clock_now_ns();
-    TRY(lanes_pull(session.lanes, command->pull.window, bytes, size, error));
+    TRY(pulls_fetch(command, bytes, size, error));
     if (!in_place)
         region_write_rows(region, bytes, command->rows.size, command->rows.count, command->rows.stride);
     pacing_note_pull(&bench->weights.pacing, size, clock_now_ns() - start_ns);

@@ -47,21 +47,40 @@ static void broken(struct channel *channel, status cause, const struct error *er
     ((struct peer_link *)channel->owner)->channel = NULL;
 }
 
-static struct channel *attach(struct link *link, uint32_t attempt) {
-    static const struct channel_handlers handlers = {received, broken};
+static struct peer_link *free_place(void) {
     for (size_t i = 0; i < MAX_LINKS; i++) {
-        if (links[i].channel) continue;
-        links[i] = (struct peer_link){attempt, hub_attach(session.hub, link, &handlers, &links[i], "a peer")};
-        return links[i].channel;
+        if (!links[i].channel) return &links[i];
     }
-    link_close(link);
     return NULL;
 }
 
-void peer_links_welcome(struct link *link, uint32_t attempt) {
-    struct channel *channel = attach(link, attempt);
-    if (channel) channel_send(channel, &(struct message){.type = MESSAGE_WELCOME});
-    hub_flush(session.hub);
+static bool attach(struct link *link, uint32_t attempt, const char *host, const struct dial *dial) {
+    static const struct channel_handlers handlers = {received, broken};
+    struct peer_link *place = free_place();
+    if (!place) {
+        link_close(link);
+        return false;
+    }
+    *place = (struct peer_link){attempt, hub_attach(session.hub, link, &handlers, place, "a peer")};
+    struct error name;
+    error_format(&name, "a peer on %s", *host ? host : "this machine");
+    // Peers outwait their client, so that a worker that falls silent is named by the client itself.
+    hub_watch(session.hub, place->channel, name.text, session.patience_ns + session.patience_ns / 4, dial);
+    return true;
+}
+
+// WELCOME goes before the channel's stream. A new link always has room for it.
+void peer_links_welcome(struct link *link, uint32_t attempt, const char *host) {
+    struct channel *channel = peer_links_find(attempt);
+    struct error error;
+    if (channel) {
+        hub_resume(session.hub, channel, link);
+    } else if (free_place() &&
+               link_send(link, &(struct message){.type = MESSAGE_WELCOME}, 0, &error) == STATUS_OK) {
+        attach(link, attempt, host, NULL);
+    } else {
+        link_close(link);
+    }
 }
 
 static void *dial(void *argument) {
@@ -79,7 +98,7 @@ static void *dial(void *argument) {
     if (linked) {
         const struct address *reached = &errand->dial.reached;
         error_format(&outcome, "%s%s%s", link->name, *reached->host ? " to " : "", reached->host);
-        linked = attach(link, errand->dial.preamble.attempt) != NULL;
+        linked = attach(link, errand->dial.preamble.attempt, reached->host, &errand->dial);
     } else {
         link_close(link);
     }

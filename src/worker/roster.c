@@ -67,6 +67,25 @@ static status start_member(struct roster *roster, struct member *member, struct 
     return spawn_self((const char *[]){"caravan", ROLE_SESSION, NULL}, false, &member->child, error);
 }
 
+// A client that was killed looks like one that is cut off, and its session must not keep memory from the next
+// run. Each session of that machine is passed a socket, which it closes once it has its client, or by ending.
+static void announce_successor(struct roster *roster, const struct address *client) {
+    int pair[2];
+    struct error ignored;
+    if (descriptor_pair(pair, &ignored) != STATUS_OK) return;
+    struct preamble notice = {.purpose = PURPOSE_CONTROL};
+    pthread_mutex_lock(&roster->lock);
+    for (size_t i = 0; i < MAX_SESSIONS; i++) {
+        const struct member *member = roster->members[i];
+        if (member && strcmp(member->client.host, client->host) == 0)
+            descriptor_send(member->child.sockets[SOCKET_CONNECTIONS], &notice, sizeof notice, pair[1]);
+    }
+    pthread_mutex_unlock(&roster->lock);
+    descriptor_close(&pair[1]);
+    descriptor_wait(pair[0], POLLIN, clock_now_ns() + SUCCESSION_NS + SECOND_NS);
+    descriptor_close(&pair[0]);
+}
+
 static status start_session(struct roster *roster, const struct address *client, int stock_line,
                             struct ticket *ticket, struct error *error) {
     random_fill(ticket->session, sizeof ticket->session);
@@ -102,6 +121,7 @@ static status start_session(struct roster *roster, const struct address *client,
 
 status roster_start_session(struct roster *roster, const struct address *client, struct ticket *ticket,
                             struct error *error) {
+    announce_successor(roster, client);
     return start_session(roster, client, -1, ticket, error);
 }
 

@@ -2,10 +2,14 @@
 // Safe from any thread.
 #pragma once
 
+#include "base/clock.h"
 #include "worker/budget.h"
 #include "worker/worker.h"
 
 #define MAX_SESSIONS 64
+
+// How long a session that is cut off still waits for its client, once that machine has asked for a new one.
+#define SUCCESSION_NS (1500 * MILLISECOND_NS)
 
 // The session's two sockets to its supervisor.
 enum { SOCKET_CONNECTIONS, SOCKET_LEASES };

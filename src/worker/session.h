@@ -8,6 +8,7 @@
 struct session {
     struct session_config config;
     struct address_text client_name;
+    int64_t patience_ns; // with a client that is silent or out of reach
     struct hub *hub;
     struct channel *client;
     bool client_is_local;

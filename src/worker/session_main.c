@@ -5,12 +5,14 @@
 #include "link/handshake.h"
 #include "link/key.h"
 #include "link/rdma/lanes.h"
+#include "link/tcp.h"
 #include "worker/executor.h"
 #include "worker/keeper.h"
 #include "worker/lobby.h"
 #include "worker/peer_links.h"
 #include "worker/peers.h"
 #include "worker/probe.h"
+#include "worker/pulls.h"
 #include "worker/session.h"
 #include "worker/spawn.h"
 #include "worker/stock_session.h"
@@ -21,7 +23,6 @@
 #include <unistd.h>
 
 #define CONNECTION_SOCKET (FIRST_PASSED_SOCKET + SOCKET_CONNECTIONS)
-#define UNCLAIMED_SECONDS 20
 
 static struct executor *executors[MAX_DEVICES];
 static atomic_bool client_has_left;
@@ -43,6 +44,7 @@ static status dispatch(struct packet **packet, struct error *error) {
     if (message->type == MESSAGE_FAILURE) {
         message_text(message, error->text, sizeof error->text);
         log_line("%s gave up: %s", session.client_name.text, error->text);
+        hub_say_goodbye(session.hub);
         session_exit(1);
     }
     if (!session.started) return start(message, error);
@@ -57,6 +59,8 @@ static status dispatch(struct packet **packet, struct error *error) {
         return peer_links_dial(message, error);
     case MESSAGE_ROUTE:
         return peers_route(message, error);
+    case MESSAGE_WINDOW:
+        return pulls_deliver(packet, error);
     default:
         return peers_deliver(packet, error);
     }
@@ -69,20 +73,42 @@ static status client_received(struct channel *channel, struct packet *packet, st
     return STATUS_OK;
 }
 
+static _Noreturn void leave(int exit_status) {
+    client_has_left = true;
+    session_announce_leaving();
+    hub_say_goodbye(session.hub);
+    keepers_finish();
+    session_exit(exit_status);
+}
+
 static void client_broken(struct channel *channel, status cause, const struct error *error) {
     (void)channel;
     if (cause != STATUS_CLOSED)
         log_line("the session of %s failed: %s", session.client_name.text, error->text);
-    client_has_left = true;
-    session_announce_leaving();
-    keepers_finish();
-    session_exit(cause != STATUS_CLOSED || session.failed);
+    leave(cause != STATUS_CLOSED || session.failed);
 }
 
-static void attach_client(struct link *link) {
+static bool client_is_cut_off(void) {
+    return session.client && session.client->state == CHANNEL_CUT;
+}
+
+// The client's machine can reach this one again. If the client is alive, it is about to call too.
+static void make_way(void) {
+    int64_t deadline_ns = clock_now_ns() + SUCCESSION_NS;
+    hub_lock(session.hub);
+    while (client_is_cut_off() && clock_now_ns() < deadline_ns) hub_wait(session.hub, 0, deadline_ns);
+    if (client_is_cut_off()) {
+        log_line("the session of %s has lost its client, and makes way for a new one",
+                 session.client_name.text);
+        leave(0);
+    }
+    hub_unlock(session.hub);
+}
+
+static void attach_client(struct link *link, bool is_watched) {
     static const struct channel_handlers handlers = {client_received, client_broken};
     if (session.client) {
-        link_close(link);
+        hub_resume(session.hub, session.client, link);
         return;
     }
     alarm(0);
@@ -90,11 +116,17 @@ static void attach_client(struct link *link) {
     session.lanes = lanes_retain(link->lanes);
     LOG_DEBUG("linked to %s by %s", session.client_name.text, link->name);
     session.client = hub_attach(session.hub, link, &handlers, NULL, "the client");
+    if (is_watched)
+        hub_watch(session.hub, session.client, session.client_name.text, session.patience_ns, NULL);
     if (session.failed) session_report_failure();
 }
 
 static void serve(struct visitor *visitor) {
     const struct preamble *preamble = &visitor->preamble;
+    if (preamble->purpose == PURPOSE_CONTROL) {
+        make_way();
+        return;
+    }
     bool from_peer = preamble->purpose == PURPOSE_PEER;
     struct key key = session.config.key;
     if (from_peer) key = key_for_peer(&session.config.key, preamble->rank, preamble->attempt);
@@ -108,9 +140,9 @@ static void serve(struct visitor *visitor) {
     lobby_leave(visitor);
     hub_lock(session.hub);
     if (from_peer) {
-        peer_links_welcome(link, preamble->attempt);
+        peer_links_welcome(link, preamble->attempt, tcp_peer(visitor->socket).host);
     } else {
-        attach_client(link);
+        attach_client(link, preamble->attempt == WATCHED_LINK);
     }
     hub_unlock(session.hub);
 }
@@ -138,6 +170,7 @@ int session_main(void) {
     struct error error;
     int stock_line = -1;
     if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, &stock_line) ||
+        deadline_from_environment(&session.patience_ns, &error) != STATUS_OK ||
         hub_create(&session.hub, &error) != STATUS_OK) {
         log_line("a session must be started by `caravan worker`");
         return 1;
@@ -151,7 +184,7 @@ int session_main(void) {
         hub_unlock(session.hub);
     }
     ggml_set_abort_callback(ggml_aborted);
-    alarm(UNCLAIMED_SECONDS);
+    alarm((unsigned)(session.patience_ns / SECOND_NS)); // until the client comes
     static struct lobby lobby = LOBBY_INITIALIZER(serve);
     struct preamble preamble;
     int socket = -1;
@@ -160,5 +193,6 @@ int session_main(void) {
     }
     // The supervisor has gone. A client that is still here must find that out at once.
     if (client_has_left) keepers_finish();
+    hub_halt(session.hub);
     session_exit(1);
 }

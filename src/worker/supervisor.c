@@ -8,6 +8,7 @@
 #include "cpu/engine.h"
 #include "link/key.h"
 #include "link/local.h"
+#include "link/pulse.h"
 #include "link/rdma/teardown.h"
 #include "link/socket.h"
 #include "worker/announcement.h"
@@ -217,6 +218,7 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     TRY(transport_from_environment(&supervisor.transport, error));
     TRY(trust_from_environment(&trusted, error));
     TRY(discovery_from_environment(&discoverable, error));
+    TRY(deadline_from_environment(&(int64_t){0}, error)); // for the sessions
     TRY(key_load(&key, error));
     signal(SIGCHLD, SIG_DFL);
     TRY(probe_run(options->devices, description, error));

@@ -10,11 +10,13 @@ import pytest
 
 from tests.softroce import fabric
 from tests.softroce.fabric import A, B
+from tests.support.faults import DEADLINE
 from tests.support.stepper import Stepper
 from tools.process import poll
-from tools.traffic import Traffic
+from tools.traffic import DEBUG, Traffic
 
 QUIET = {"GGML_RPC_DEBUG": None}
+SHORT = {DEADLINE: 4}
 UP = r"caravan: RDMA to \S+: .*\n"
 
 
@@ -100,7 +102,7 @@ def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric):
 
 
 def test_a_session_ends_with_its_killed_client(lab):
-    worker = B.worker(lab)
+    worker = B.worker(lab, env=SHORT)
     connect(lab, worker).process.popen.kill()
     worker.await_no_sessions()
 
@@ -108,7 +110,7 @@ def test_a_session_ends_with_its_killed_client(lab):
 @pytest.mark.parametrize("victim", ["client", "session"])
 def test_a_signal_tears_down_in_order(lab, victim):
     ledger = lab.env["APPLE_RULES_LEDGER"] = lab.folder / "ledger"
-    worker = B.worker(lab, apple=True)
+    worker = B.worker(lab, apple=True, env=SHORT if victim == "client" else None)
     client = connect(lab, worker, apple=True)
     assert ledger.read_text().count("+") == ledger.read_text().count("-") + 2
     os.kill(client.process.pid if victim == "client" else worker.sessions()[0], signal.SIGTERM)
@@ -118,26 +120,38 @@ def test_a_signal_tears_down_in_order(lab, victim):
     assert poll(lambda: ledger.read_text().count("+") == ledger.read_text().count("-"), 10)
 
 
-def test_a_frame_lost_within_a_tensor_ends_the_run(lab):
+def test_a_frame_lost_within_a_tensor_is_sent_again(lab):
     client = connect(lab, B.worker(lab, apple=True, env={"APPLE_RULES_LOSE": 15}), apple=True)
-    assert "RDMA frame 14 was lost" in last_words(client, "echo", 0, "caravan", 10_000)
+    assert_echoes(client)
+    assert re.search(r"is back, by rdma \(RDMA frame \d+ was lost", client.process.log())
 
 
-def test_a_lost_last_frame_is_noticed(lab):
-    worker = B.worker(lab, apple=True)
-    client = connect(lab, worker, apple=True)
+@pytest.mark.parametrize(
+    ("apple", "cause"),
+    [(True, r"RDMA frame \d+ was lost"), (False, "the RDMA link broke: nothing is acknowledged")],
+    ids=["uc", "rc"],
+)
+def test_a_link_whose_cable_fails_comes_back_over_tcp(lab, apple, cause):
+    worker = B.worker(lab, apple=apple)
+    client = connect(lab, worker, apple=apple)
     with fabric.dropping_everything():
-        assert f"worker {worker.address}" in last_words(client, "echo", 0, "caravan", 10)
-    assert re.search(r"RDMA frame \d+ was lost", worker.log())
+        assert_echoes(client)
+    assert "is back, by tcp" in client.process.log()
+    assert re.search(cause, client.process.log() + worker.log())  # whichever notices first
 
 
-def test_a_cable_that_fails_under_rc_ends_the_run(lab):
-    worker = B.worker(lab)
-    client = connect(lab, worker)
+def test_weights_that_can_no_longer_be_pulled_are_sent(lab, dense):
+    lab.env["CARAVAN_TRUSTED_FABRIC"] = 1
+    worker = B.worker(lab, env=DEBUG)
+    client = Stepper(lab, [worker], **A.options())
+    client.send("load", 0, dense.path, "layer")
+    client.process.await_log(": PULL, ")
     with fabric.dropping_everything():
-        log = last_words(client, "echo", 0, "caravan", 10)
-    assert f"worker {worker.address}" in log
-    assert "the RDMA link broke: nothing is acknowledged" in log + worker.log()  # whichever notices first
+        client.answer()
+    client.ask("open_context", 0, 256, 1)
+    client.restart()
+    assert client.generate(4) == dense.recital[:4]
+    assert Traffic(client.process.log()).messages("WINDOW")
 
 
 def test_the_next_pair_of_ports_is_tried(lab):

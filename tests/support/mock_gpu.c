@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MAX_PRODUCT_WIDTH 512
 #define ALIGNMENT 128
@@ -112,6 +113,8 @@ static enum ggml_status backend_compute(ggml_backend_t backend, struct ggml_cgra
         fprintf(stderr, "Mock0: %s %s\n", ggml_op_desc(node), supported ? "lacks padding" : "was refused");
         return GGML_STATUS_FAILED;
     }
+    const char *delay_ms = getenv("MOCK_GPU_GRAPH_MS");
+    if (delay_ms) usleep((useconds_t)(1000 * strtol(delay_ms, NULL, 10)));
     return ggml_backend_graph_compute(backend->context, graph);
 }
 

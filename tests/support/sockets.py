@@ -1,8 +1,9 @@
 """Stand-ins on the loopback interface: a relay in front of a worker, and servers that are not workers."""
 
 import socket
+import struct
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 HOST = "127.0.0.1"
 
@@ -33,24 +34,44 @@ class Relay(Listener):
     def __init__(self, lab, worker, piece_bytes=65536):
         self._port, self._piece_bytes = worker.port, piece_bytes
         self.recordings = []
+        self._pairs, self._is_cut = set(), False
         super().__init__(lab, self._serve)
 
+    @contextmanager
+    def cut(self, *, by_reset):
+        """Ends every connection, with a reset or in good order, and meanwhile hangs up on new ones."""
+        self._is_cut = True
+        for pair in list(self._pairs):
+            for connection in pair:
+                with suppress(OSError):
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", by_reset, 0))
+                    connection.shutdown(socket.SHUT_RD if by_reset else socket.SHUT_RDWR)
+        try:
+            yield
+        finally:
+            self._is_cut = False
+
     def _serve(self, near):
+        if self._is_cut:
+            return
         with socket.create_connection((HOST, self._port)) as far:
+            self._pairs.add((near, far))
             back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
             back.start()
             self._pump(near, far)
             back.join()
+            self._pairs.remove((near, far))
 
     def _pump(self, source, target):
         self.recordings.append(recording := bytearray())
         with suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while piece := source.recv(self._piece_bytes):
+            while (piece := source.recv(self._piece_bytes)) and not self._is_cut:
                 recording += piece
                 target.sendall(piece)
         with suppress(OSError):
-            target.shutdown(socket.SHUT_WR)
+            if not self._is_cut:
+                target.shutdown(socket.SHUT_WR)
 
 
 def closed_address(lab):

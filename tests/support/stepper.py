@@ -1,8 +1,11 @@
 """Steers the program in driver/, whose sources describe its commands."""
 
+import fcntl
 import os
 import select
 import subprocess
+import sys
+import termios
 
 from tests.support.lab import RUN_SECONDS, assert_computed_on
 from tools.programs import BUILD_DIR, ProgramError
@@ -70,6 +73,12 @@ class Stepper:
                 assert self.generate(1) == letter, f"token {len(steps)}"
                 steps.append(Traffic(log.read()))
         return steps
+
+    def unread_count(self):
+        """How many bytes of an answer are waiting."""
+        return int.from_bytes(
+            fcntl.ioctl(self.process.popen.stdout, termios.FIONREAD, bytes(4)), sys.byteorder
+        )
 
     def logits(self):
         return [float(value) for value in self.ask("logits", 0).split()]

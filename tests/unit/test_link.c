@@ -114,7 +114,7 @@ static void test_full_duplex(void) {
 static void test_ending(bool by_oversized_frame) {
     hub_lock(ends[0].hub);
     if (by_oversized_frame)
-        write_fixed(&ends[0].channel->outgoing, MAX_MESSAGE_BYTES + 1, FRAME_HEADER_BYTES);
+        write_fixed(spool_tail(&ends[0].channel->outgoing), MAX_MESSAGE_BYTES + 1, FRAME_HEADER_BYTES);
     hub_detach(ends[0].hub, ends[0].channel);
     hub_unlock(ends[0].hub);
     hub_lock(ends[1].hub);
