@@ -1,6 +1,10 @@
 # The CPU engine. The sources in kernels/ are compiled once for each instruction set, against the
 # primitives.h in that set's folder.
 file(GLOB engine_sources CONFIGURE_DEPENDS *.c ops/*.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND engine_sources neon/detect_linux.c neon/detect_macos.c)
+endif()
+list(FILTER engine_sources EXCLUDE REGEX "_${FOREIGN_SYSTEM}\\.c$")
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
 add_library(caravan_cpu STATIC ${engine_sources})
 target_link_libraries(caravan_cpu PUBLIC caravan_base)
@@ -24,4 +28,8 @@ endfunction()
 caravan_instruction_set(portable -DKEEP_LOOPS)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   caravan_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  caravan_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Before it allocates registers, GCC would move a tile's loads so far ahead that they spill.
+  caravan_instruction_set(neon -march=armv8.2-a+dotprod $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

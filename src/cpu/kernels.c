@@ -20,11 +20,33 @@ static bool runs_avx2(void) {
 }
 #endif
 
+#ifdef HAVE_AVX512
+extern const struct kernels avx512_kernels;
+
+static bool runs_avx512(void) {
+    return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+#ifdef HAVE_NEON
+#include "cpu/neon/detect.h"
+
+extern const struct kernels neon_kernels;
+#endif
+
 const struct kernels *kernels_available(int index) {
     grids_load();
     if (index-- == 0) return &portable_kernels;
 #ifdef HAVE_AVX2
     if (runs_avx2() && index-- == 0) return &avx2_kernels;
+#endif
+#ifdef HAVE_AVX512
+    if (runs_avx512() && index-- == 0) return &avx512_kernels;
+#endif
+#ifdef HAVE_NEON
+    if (runs_neon() && index-- == 0) return &neon_kernels;
 #endif
     return NULL;
 }

@@ -3,21 +3,15 @@
 
 #define INSTRUCTION_SET avx2
 #define LANES 8
+#define REGISTERS 16
 #define HAS_DIRECT_BATCHES true
+#define HAS_WIDE_DOTS false
+#define SIGNED_CODE_OFFSET 0
+#define EXPANDED_PANELS 2
+#define EXPANDED_COLUMNS 4
 
 #include "cpu/kernels/vector_types.h"
-
-#include <immintrin.h>
-
-INLINE __m128i load_128(const void *from) {
-    return _mm_loadu_si128(from);
-}
-
-INLINE __m128i load_64(const void *from) {
-    int64_t bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return _mm_cvtsi64_si128(bytes);
-}
+#include "cpu/x86/shared.h"
 
 INLINE vec_f vec_fma(vec_f a, vec_f b, vec_f c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -36,22 +30,18 @@ INLINE vec_i vec_round(vec_f values) {
 }
 
 INLINE float vec_sum(vec_f values) {
-    __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
-    __m128 two = four + _mm_movehl_ps(four, four);
-    return two[0] + two[1];
+    return sum_of_eight(values);
 }
 
 INLINE void vec_sum_four(const vec_f values[4], float sums[4]) {
     vec_f low = _mm256_unpacklo_ps(values[0], values[1]) + _mm256_unpackhi_ps(values[0], values[1]);
     vec_f high = _mm256_unpacklo_ps(values[2], values[3]) + _mm256_unpackhi_ps(values[2], values[3]);
     vec_f all = _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xee);
-    _mm_storeu_ps(sums, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+    _mm_storeu_ps(sums, add_halves(all));
 }
 
 INLINE float vec_peak(vec_f values) {
-    __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
-    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-    return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+    return peak_of_eight(values);
 }
 
 INLINE vec_u vec_load_shorts(const void *from) {
@@ -76,10 +66,6 @@ INLINE void vec_store_codes(uint8_t *to, const vec_i values[32 / LANES]) {
     vec_store_words(to, (vec_u)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-INLINE __m256i load_two_rows(const uint8_t *const rows[LANES], int lane, size_t offset) {
-    return _mm256_set_m128i(load_128(rows[lane + 4] + offset), load_128(rows[lane] + offset));
-}
-
 INLINE void vec_gather_words(const uint8_t *const rows[LANES], size_t offset, vec_u words[4]) {
     __m256i a = load_two_rows(rows, 0, offset), b = load_two_rows(rows, 1, offset);
     __m256i c = load_two_rows(rows, 2, offset), d = load_two_rows(rows, 3, offset);
@@ -91,8 +77,8 @@ INLINE void vec_gather_words(const uint8_t *const rows[LANES], size_t offset, ve
     words[3] = (vec_u)_mm256_unpackhi_epi64(ab_high, cd_high);
 }
 
-INLINE vec_u vec_gather(const uint32_t *table, vec_u indices) {
-    return (vec_u)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+INLINE vec_u vec_gather(const uint32_t *table, const uint32_t indices[LANES]) {
+    return (vec_u)gather_eight(table, indices);
 }
 
 INLINE vec_u vec_look_up(const int8_t table[16], vec_u indices) {
@@ -109,8 +95,12 @@ INLINE vec_u vec_byte_pair(vec_u bytes, int index) {
     return (vec_u)shuffle_in_lanes(bytes, 0x80018000u + 0x00020002u * index);
 }
 
-INLINE vec_i vec_dot_pairs(vec_u a, vec_u b) {
-    return (vec_i)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+INLINE vec_u dot_pair(vec_u bytes, int index) {
+    return vec_byte_pair(bytes, index);
+}
+
+INLINE vec_i dot_add_pair(vec_i total, vec_u pair, const void *values) {
+    return total + (vec_i)_mm256_madd_epi16((__m256i)pair, (__m256i)vec_broadcast(values));
 }
 
 INLINE uint32_t dot_start(const uint8_t *inputs, int count, int offset) {
@@ -123,8 +113,9 @@ INLINE uint32_t dot_start(const uint8_t *inputs, int count, int offset) {
     return (uint32_t)_mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));
 }
 
-INLINE vec_u dot_add(vec_u partial, vec_u codes, vec_u inputs) {
-    return (vec_u)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
+INLINE vec_u dot_add(vec_u partial, vec_u codes, const uint8_t *inputs, int quad) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)vec_quad(inputs, quad));
+    return (vec_u)_mm256_add_epi16((__m256i)partial, pairs);
 }
 
 INLINE vec_u dot_scale(vec_u bytes, int index) {
@@ -132,13 +123,13 @@ INLINE vec_u dot_scale(vec_u bytes, int index) {
 }
 
 INLINE vec_i dot_finish(vec_u partial, vec_u scale) {
-    return vec_dot_pairs(partial, scale);
+    return (vec_i)_mm256_madd_epi16((__m256i)partial, (__m256i)scale);
 }
 
-INLINE vec_i dot_signed(vec_u codes, vec_u inputs) {
+INLINE vec_u dot_add_signed(vec_u partial, vec_u codes, const uint8_t *inputs, int quad) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes),
-                                         _mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
-    return (vec_i)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+                                         _mm256_sign_epi8((__m256i)vec_quad(inputs, quad), (__m256i)codes));
+    return partial + (vec_u)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
 // Left alone, compilers reorder a chain of integer additions into a tree that spills every product.

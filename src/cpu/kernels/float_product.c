@@ -3,14 +3,19 @@
 
 #define DOT_ROWS STREAMS
 #define DOT_COLUMNS 3
+#define DOT_TILES 4 // that take their turns at the same few columns
 
-// From this many columns on, it pays to transpose the rows, a piece at a time that stays in the L1 cache.
+// From this many columns on, it pays to transpose the rows, a piece at a time that stays in the cache. Long
+// rows need more, since their dot products end so seldom.
 #define TRANSPOSE_FROM_COLUMNS 10
-#define TRANSPOSED_ROWS ((int64_t)2 * LANES)
-#define TRANSPOSED_DEPTH 256
+#define TRANSPOSE_LONG_FROM_COLUMNS 160
+#define LONG_DEPTH ((int64_t)64 * LANES)
+#define TRANSPOSED_ROWS ((int64_t)MIN(2 * WIDE_VECTORS * LANES, 64))
+#define TRANSPOSED_DEPTH ((int64_t)(PRODUCT_SCRATCH_BYTES / 2 / sizeof(float)) / TRANSPOSED_ROWS)
 
 #define SUM_COLUMNS 6
 #define SUM_VECTORS 8
+#define WIDE_VECTORS (REGISTERS / 8) // in a tile of SUM_COLUMNS
 
 // Moves on through what the job wants prefetched, by as much as `count` values of `rows` rows take.
 INLINE void prefetch_values(enum ggml_type type, uintptr_t *ahead, size_t count, size_t rows) {
@@ -20,13 +25,18 @@ INLINE void prefetch_values(enum ggml_type type, uintptr_t *ahead, size_t count,
     *ahead += bytes;
 }
 
+// A tile of dot products fills the registers exactly, and only in the order written.
+INLINE vec_f pinned(vec_f values) {
+    return (vec_f)vec_pin((vec_u)values);
+}
+
 INLINE void dot_step(enum ggml_type type, int columns, const uint8_t *const rows[],
                      const float *const inputs[], int64_t at, int64_t some, vec_f sums[][DOT_ROWS]) {
     vec_f values[DOT_COLUMNS];
-    UNROLL for (int c = 0; c < columns; c++) values[c] = vec_load_some(inputs[c] + at, some);
+    UNROLL for (int c = 0; c < columns; c++) values[c] = pinned(vec_load_some(inputs[c] + at, some));
     UNROLL for (int r = 0; r < DOT_ROWS; r++) {
         vec_f weights = row_load(type, rows[r], at, some);
-        UNROLL for (int c = 0; c < columns; c++) sums[c][r] = vec_fma(weights, values[c], sums[c][r]);
+        UNROLL for (int c = 0; c < columns; c++) sums[c][r] = pinned(vec_fma(weights, values[c], sums[c][r]));
     }
 }
 
@@ -65,18 +75,14 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
 INLINE void multiply_few(enum ggml_type type, const struct product_job *job) {
     struct parts parts = parts_of(job->parts, (job->row_count + DOT_ROWS - 1) / DOT_ROWS);
     int64_t step = parts.count;
-    for (int64_t row = parts.first; row < parts.end; row++) {
-        for (int column = 0; column < job->column_count;) {
+    for (int64_t first = parts.first; first < parts.end; first += DOT_TILES) {
+        for (int column = 0, count; column < job->column_count; column += count) {
             int left = job->column_count - column;
-            if (left == 1) {
-                dot_tile(type, 1, job, row, step, column);
-                column += 1;
-            } else if (left == 2 || left == 4) {
-                dot_tile(type, 2, job, row, step, column);
-                column += 2;
-            } else {
-                dot_tile(type, 3, job, row, step, column);
-                column += 3;
+            count = left == 4 ? 2 : MIN(left, DOT_COLUMNS);
+            for (int64_t row = first; row < MIN(first + DOT_TILES, parts.end); row++) {
+                UNROLL for (int columns = 1; columns <= DOT_COLUMNS; columns++) {
+                    if (count == columns) dot_tile(type, columns, job, row, step, column);
+                }
             }
         }
     }
@@ -108,15 +114,16 @@ INLINE void sum_tile(enum ggml_type type, int columns, int vectors, const struct
             sums[c][v] = sum->adds ? vec_load_some(output + v * LANES, some) : (vec_f){0};
         }
     }
-    const uint8_t *first = sum->rows + row_offset(type, at);
+    const uint8_t *row = sum->rows + row_offset(type, at);
+    const size_t row_stride = sum->row_stride;
     size_t in_block = row_offset(type, 1) ? 0 : at % 32;
     uintptr_t ahead =
         sum->ahead && column == 0 ? sum->ahead + row_offset(type, 32 * at) / 32 * sum->row_count : 0;
-    for (int64_t r = 0; r < sum->row_count; r++) {
+    for (int64_t r = 0; r < sum->row_count; r++, row += row_stride) {
         vec_f values[SUM_VECTORS];
         prefetch_values(type, &ahead, (size_t)vectors * LANES, 1);
         UNROLL for (size_t v = 0; v < (size_t)vectors; v++) {
-            values[v] = row_load(type, first + r * sum->row_stride, in_block + v * LANES, some);
+            values[v] = row_load(type, row, in_block + v * LANES, some);
         }
         UNROLL for (int c = 0; c < columns; c++) {
             vec_f weight = vec_splat(inputs[c][r]);
@@ -135,6 +142,11 @@ INLINE int sum_columns(enum ggml_type type, int columns, int vectors, const stru
     for (; column + columns <= end; column += columns) {
         int64_t at = 0, step = (int64_t)vectors * LANES;
         for (; at + step <= sum->width; at += step) sum_tile(type, columns, vectors, sum, column, at, LANES);
+        // Wide vectors make a whole head narrower than the tile.
+        if (LANES > 8 && vectors > 2 && at + step / 2 <= sum->width) {
+            sum_tile(type, columns, vectors / 2, sum, column, at, LANES);
+            at += step / 2;
+        }
         for (; at + LANES <= sum->width; at += LANES) sum_tile(type, columns, 1, sum, column, at, LANES);
         for (int c = 0; at < sum->width && c < columns; c++) {
             sum_tile(type, 1, 1, sum, column + c, at, sum->width - at);
@@ -144,8 +156,8 @@ INLINE int sum_columns(enum ggml_type type, int columns, int vectors, const stru
 }
 
 INLINE void sum_rows(enum ggml_type type, const struct weighted_sum *sum, int column_count) {
-    int column = sum_columns(type, SUM_COLUMNS, 2, sum, 0, column_count);
-    column = sum_columns(type, 4, 2, sum, column, column_count);
+    int column = sum_columns(type, SUM_COLUMNS, WIDE_VECTORS, sum, 0, column_count);
+    column = sum_columns(type, 4, WIDE_VECTORS, sum, column, column_count);
     column = sum_columns(type, 2, 4, sum, column, column_count);
     sum_columns(type, 1, SUM_VECTORS, sum, column, column_count);
 }
@@ -197,7 +209,8 @@ static void multiply_many(enum ggml_type type, const struct product_job *job) {
 }
 
 INLINE void multiply(enum ggml_type type, const struct product_job *job) {
-    if (job->column_count < TRANSPOSE_FROM_COLUMNS) {
+    if (job->column_count <
+        (job->depth < LONG_DEPTH ? TRANSPOSE_FROM_COLUMNS : TRANSPOSE_LONG_FROM_COLUMNS)) {
         multiply_few(type, job);
     } else {
         multiply_many(type, job);

@@ -23,7 +23,7 @@ INLINE size_t input_word_at(const struct unpacker *type, int index) {
 
 // The scale of the value at `index` in the block.
 INLINE size_t input_scale_at(const struct unpacker *type, int index) {
-    int words = type->offset ? type->block_size / type->span : min_pair_count(type);
+    int words = code_offset(type) ? span_count(type) : min_pair_count(type);
     return input_word_at(type, words + index / input_run(type));
 }
 
@@ -36,8 +36,9 @@ INLINE void quantize_block(const struct unpacker *type, const float *values, uin
         float scale = round_to_codes(values + at, input_run(type), block + at);
         memcpy(block + input_scale_at(type, at), &scale, sizeof scale);
     }
-    for (int span = 0; type->offset && span < type->block_size / type->span; span++) {
-        uint32_t start = dot_start(block + (size_t)span * type->span, type->span, type->offset);
+    for (int span = 0; code_offset(type) && span < span_count(type); span++) {
+        uint32_t start =
+            dot_start(block + (size_t)span * span_size(type), span_size(type), code_offset(type));
         memcpy(block + input_word_at(type, span), &start, sizeof start);
     }
     for (int group = 0; group < 2 * min_pair_count(type); group++) {

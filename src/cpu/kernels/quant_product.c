@@ -16,10 +16,8 @@
 // clang-format on
 
 // From this many columns on, it pays to expand the weights, a piece at a time that stays in the cache.
-#define EXPAND_FROM_COLUMNS 8
-#define EXPANDED_PANELS 2
-#define EXPANDED_COLUMNS 4
-#define EXPANDED_DEPTH 2048
+#define EXPAND_FROM_COLUMNS (EXPANDED_COLUMNS + 4)
+#define EXPANDED_DEPTH (32768 / (EXPANDED_PANELS * LANES))
 
 // Whether several columns are worth kernels of their own, short of expanding the weights.
 INLINE bool has_direct_batches(const struct unpacker *type) {
@@ -55,8 +53,11 @@ static void store_sums(const struct product_job *job, int64_t first, int64_t ste
 // all the streams are fetched evenly.
 INLINE void multiply_direct(const struct unpacker *type, int columns, const struct product_job *job,
                             int64_t first, int64_t step, int column) {
-    const struct tile tile = {type, false, type->block_size > 32 ? 1 : MIN(STREAMS, 8 / columns), columns};
+    const struct tile tile = {type, false, type->block_size > 32 ? 1 : MIN(STREAMS, REGISTERS / 2 / columns),
+                              columns};
     const int block_bytes = type->block.bytes * LANES, turn_bytes = block_bytes * tile.panels / STREAMS;
+    // The first stream's turn uses up a block while a quarter as much is fetched.
+    const int ahead_bytes = MAX(STREAM_AHEAD_BYTES, block_bytes - turn_bytes);
     const uint8_t *streams[STREAMS], *inputs[MAX_TILE_COLUMNS];
     vec_f sums[STREAMS][MAX_TILE_COLUMNS];
     UNROLL for (int s = 0; s < STREAMS; s++) {
@@ -66,7 +67,7 @@ INLINE void multiply_direct(const struct unpacker *type, int columns, const stru
     FOR_EACH_COLUMN(tile) inputs[c] = input_at(job, column + c);
     size_t at = 0;
     for (int64_t left = job->depth; left > 0; left -= type->block_size, at += block_bytes) {
-        struct fetch fetch = {streams, at + STREAM_AHEAD_BYTES, STREAMS, turn_bytes};
+        struct fetch fetch = {streams, at + ahead_bytes, STREAMS, turn_bytes};
         KEEP_LOOP for (int s = 0; s < STREAMS; s += tile.panels, fetch.offset += turn_bytes) {
             const uint8_t *blocks[MAX_TILE_PANELS];
             FOR_EACH_PANEL(tile) blocks[p] = streams[s + p] + at;
@@ -106,8 +107,8 @@ struct piece {
 
 struct expansion {
     vec_f carried[PRODUCT_MAX_COLUMNS / EXPANDED_COLUMNS + 1][EXPANDED_PANELS]
-                 [MAX_TILE_COLUMNS];                    // sums so far
-    vec_u blocks[EXPANDED_PANELS * EXPANDED_DEPTH / 2]; // twice what the codes take
+                 [MAX_TILE_COLUMNS];                        // sums so far
+    vec_u blocks[EXPANDED_PANELS * EXPANDED_DEPTH * 3 / 8]; // half as much again as the codes take
 };
 
 _Static_assert(sizeof(struct expansion) <= PRODUCT_SCRATCH_BYTES, "an expansion lives in the scratch");
@@ -124,13 +125,13 @@ INLINE struct piece piece_at(const struct unpacker *type, const struct product_j
 }
 
 // The first two tiles of columns each fetch half of the next piece. The others fetch what they have already.
-INLINE void multiply_piece(const struct unpacker *type, const struct product_job *job,
+INLINE void multiply_piece(const struct unpacker *type, int columns, const struct product_job *job,
                            const struct piece *piece, const struct piece *next, int column) {
-    const struct tile tile = {type, true, EXPANDED_PANELS, EXPANDED_COLUMNS};
+    const struct tile tile = {type, true, EXPANDED_PANELS, columns};
     struct expansion *expansion = job->scratch;
     const uint8_t *expanded = (const uint8_t *)expansion->blocks;
     const uint8_t *blocks[MAX_TILE_PANELS], *inputs[MAX_TILE_COLUMNS], *streams[MAX_TILE_PANELS];
-    int index = column / tile.columns;
+    int index = column / EXPANDED_COLUMNS;
     struct fetch fetch = {streams, 0, tile.panels, type->block.bytes * LANES / 2};
     if (index == 1) fetch.offset = piece->block_count * fetch.bytes;
     FOR_EACH_PANEL(tile) streams[p] = index < 2 ? next->weights[p] : expanded;
@@ -168,7 +169,11 @@ INLINE void multiply_many(const struct unpacker *type, const struct product_job 
                                 : piece_at(type, job, piece.panel, piece.first_block + piece.block_count);
         expand_piece(type, &piece, job->scratch);
         for (int column = 0; column < job->column_count; column += EXPANDED_COLUMNS) {
-            multiply_piece(type, job, &piece, &next, column);
+            if (job->column_count - column > EXPANDED_COLUMNS / 2 || !HAS_DIRECT_BATCHES) {
+                multiply_piece(type, EXPANDED_COLUMNS, job, &piece, &next, column);
+            } else {
+                multiply_piece(type, EXPANDED_COLUMNS / 2, job, &piece, &next, column);
+            }
         }
         piece = next;
     }

@@ -25,6 +25,16 @@ struct unpacker {
     vec_f (*min_factor)(const uint8_t *block);       // NULL for 0, as it must be if there is an offset
     vec_u (*mins)(const uint8_t *block, int four);   // like the scales, but unsigned
 
+    // In place of the codes: a code book (see grids.h) of nibbles, which choose among 16 codes.
+    struct {
+        const uint32_t *entries;
+        int entry_size; // 4 or 8 weights
+        vec_u (*index)(const uint8_t *block, int entry);
+        // The top bits of the nibbles of weights 32 * run onwards, placed as by spread_single_bits().
+        vec_u (*signs)(const uint8_t *block, int run);
+        const int8_t *codes;
+    } grid;
+
     // In place of the factor and scales, for a long block whose inputs need a scale for every 32 values.
     vec_f (*span_factor)(const uint8_t *block, int span);
 
@@ -32,6 +42,19 @@ struct unpacker {
     void (*recode)(uint8_t *block);
     void (*restore)(uint8_t *block);
 };
+
+// The span and the offset as this instruction set multiplies.
+INLINE int span_size(const struct unpacker *type) {
+    return HAS_WIDE_DOTS ? type->group_size : type->span;
+}
+
+INLINE int span_count(const struct unpacker *type) {
+    return type->block_size / span_size(type);
+}
+
+INLINE int code_offset(const struct unpacker *type) {
+    return type->is_signed ? SIGNED_CODE_OFFSET : type->offset;
+}
 
 // Word `index` of the array that starts `offset` bytes into the block.
 INLINE vec_u word_at(const uint8_t *block, int offset, int index) {
@@ -66,6 +89,17 @@ INLINE struct place plane_place(int run, int width, int quad) {
 INLINE vec_u planes(const uint8_t *block, int offset, int run, int width, int quad, int to) {
     struct place place = plane_place(run, width, quad);
     return bits(word_at(block, offset, place.word), place.bit, width, to);
+}
+
+INLINE vec_u swap_bits(vec_u word, int distance, uint32_t mask) {
+    vec_u differing = (word >> distance ^ word) & mask;
+    return word ^ differing ^ differing << distance;
+}
+
+// In a word with a bit for each weight, moves those of four consecutive weights to the same bit of four
+// bytes: weight 8 * E + 4 * H + B goes to bit 4 * H + E of byte B. Its own inverse.
+INLINE void spread_single_bits(uint8_t *block, int offset) {
+    set_word_at(block, offset, 0, swap_bits(swap_bits(word_at(block, offset, 0), 14, 0xcccc), 7, 0xaa00aa));
 }
 
 INLINE vec_u minus_32(vec_u bytes) {

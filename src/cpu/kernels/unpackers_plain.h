@@ -3,17 +3,6 @@
 
 #include "cpu/kernels/unpacker.h"
 
-INLINE vec_u swap_bits(vec_u word, int distance, uint32_t mask) {
-    vec_u differing = (word >> distance ^ word) & mask;
-    return word ^ differing ^ differing << distance;
-}
-
-// In a word with a bit for each weight, moves those of four consecutive weights to the same bit of four
-// bytes. Its own inverse.
-INLINE void spread_single_bits(uint8_t *block, int offset) {
-    set_word_at(block, offset, 0, swap_bits(swap_bits(word_at(block, offset, 0), 14, 0xcccc), 7, 0xaa00aa));
-}
-
 INLINE vec_u single_bits(const uint8_t *block, int offset, int quad, int to) {
     return bits(word_at(block, offset, quad / 8), quad % 2 * 4 + quad % 8 / 2, 1, to);
 }

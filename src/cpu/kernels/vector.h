@@ -37,7 +37,7 @@ extern const struct row_kernels OF_THIS_SET(row_kernels);
 // Memory delivers its full rate only to several distant streams, read in turn and a little ahead of their
 // use.
 #define STREAMS 4
-#define STREAM_AHEAD_BYTES 1536
+#define STREAM_AHEAD_BYTES 1152
 
 // The address may lie outside any object, so it is not formed by pointer arithmetic.
 INLINE void prefetch(const void *base, size_t offset) {
@@ -82,13 +82,6 @@ INLINE vec_f vec_load_some_halves(const void *from, int64_t count) {
     uint16_t halves[LANES] = {0};
     memcpy(halves, from, count * sizeof *halves);
     return vec_load_halves(halves);
-}
-
-// The 32 bits at `from` in every lane.
-INLINE vec_u vec_broadcast(const void *from) {
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return word + (vec_u){0};
 }
 
 INLINE vec_f vec_abs(vec_f values) {

@@ -11,6 +11,7 @@
 typedef float vec_f __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vec_i __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vec_u __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vec_shorts __attribute__((vector_size(VECTOR_BYTES / 2)));
 typedef uint8_t vec_bytes __attribute__((vector_size(VECTOR_BYTES)));
 
 // A function that is specialised for its constant arguments wherever it is called, except in a sanitised
@@ -29,6 +30,23 @@ INLINE vec_u vec_load_words(const void *from) {
 
 INLINE void vec_store_words(void *to, vec_u words) {
     memcpy(to, &words, sizeof words);
+}
+
+// The 32 bits at `from` in every lane.
+INLINE vec_u vec_broadcast(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (vec_u){0};
+}
+
+// Bytes 4 * quad onwards in every lane.
+INLINE vec_u vec_quad(const uint8_t *bytes, int quad) {
+    return vec_broadcast(bytes + (size_t)4 * quad);
+}
+
+// Byte `index` of each lane, extended with its sign.
+INLINE vec_i vec_signed_byte(vec_u bytes, int index) {
+    return (vec_i)(bytes << (24 - 8 * index)) >> 24;
 }
 
 INLINE vec_f vec_splat(float value) {

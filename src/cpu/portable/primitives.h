@@ -4,7 +4,12 @@
 
 #define INSTRUCTION_SET portable
 #define LANES 4
-#define HAS_DIRECT_BATCHES false // whether products of 2 to 7 columns unpack their weights in registers
+#define REGISTERS 16             // for vectors
+#define HAS_DIRECT_BATCHES false // whether products of a few columns unpack their weights in registers
+#define HAS_WIDE_DOTS false      // whether dot_add() sums in whole lanes (see kernels/wide_dots.h)
+#define SIGNED_CODE_OFFSET 0     // what dot_add_signed() wants added to each code: 0 or 128
+#define EXPANDED_PANELS 2        // the tile of a product with many columns: up to 4 panels,
+#define EXPANDED_COLUMNS 4       // and 4 or 8 columns
 
 #include "cpu/kernels/vector_types.h"
 
@@ -48,7 +53,7 @@ INLINE float vec_peak(vec_f values) {
 
 // LANES 16-bit values, extended with zeros.
 INLINE vec_u vec_load_shorts(const void *from) {
-    uint16_t __attribute__((vector_size(LANES * 2))) shorts;
+    vec_shorts shorts;
     memcpy(&shorts, from, sizeof shorts);
     return __builtin_convertvector(shorts, vec_u);
 }
@@ -94,7 +99,7 @@ INLINE void vec_gather_words(const uint8_t *const rows[LANES], size_t offset, ve
 }
 
 // The table's entry at each lane's index.
-INLINE vec_u vec_gather(const uint32_t *table, vec_u indices) {
+INLINE vec_u vec_gather(const uint32_t *table, const uint32_t indices[LANES]) {
     return (vec_u){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
@@ -111,9 +116,19 @@ INLINE vec_u vec_byte_pair(vec_u bytes, int index) {
     return (both & 0xff) | (both & 0xff00) << 8;
 }
 
-// The dot product of the two signed 16-bit values in each lane.
-INLINE vec_i vec_dot_pairs(vec_u a, vec_u b) {
+// The dot product of the two signed 16-bit values in each lane; not itself a primitive.
+INLINE vec_i dot_of_pairs(vec_u a, vec_u b) {
     return ((vec_i)(a << 16) >> 16) * ((vec_i)(b << 16) >> 16) + ((vec_i)a >> 16) * ((vec_i)b >> 16);
+}
+
+// The same bytes as vec_byte_pair(), in the form that dot_add_pair() takes.
+INLINE vec_u dot_pair(vec_u bytes, int index) {
+    return vec_byte_pair(bytes, index);
+}
+
+// Adds the dot product of each lane's pair and two signed 16-bit values.
+INLINE vec_i dot_add_pair(vec_i total, vec_u pair, const void *values) {
+    return total + dot_of_pairs(pair, vec_broadcast(values));
 }
 
 // A narrow dot product runs over at most 32 weights a lane, in a form of the instruction set's choice. Here
@@ -127,8 +142,10 @@ INLINE uint32_t dot_start(const uint8_t *inputs, int count, int offset) {
     return (uint16_t)sums[0] | (uint32_t)(uint16_t)sums[1] << 16;
 }
 
-// Adds the products of four codes, below 128, and four signed inputs.
-INLINE vec_u dot_add(vec_u partial, vec_u codes, vec_u inputs) {
+// Adds the products of four codes, below 128, and signed inputs 4 * quad onwards. A set with wide dots may
+// read up to the next multiple of 16 inputs.
+INLINE vec_u dot_add(vec_u partial, vec_u codes, const uint8_t *all_inputs, int quad) {
+    vec_u inputs = vec_quad(all_inputs, quad);
     vec_unsigned_pairs weights = (vec_unsigned_pairs)codes;
     vec_unsigned_pairs even = (vec_unsigned_pairs)((vec_pairs)((vec_unsigned_pairs)inputs << 8) >> 8);
     vec_unsigned_pairs odd = (vec_unsigned_pairs)((vec_pairs)inputs >> 8);
@@ -137,21 +154,22 @@ INLINE vec_u dot_add(vec_u partial, vec_u codes, vec_u inputs) {
 
 // Byte `index` of each lane, signed, as dot_finish() takes it.
 INLINE vec_u dot_scale(vec_u bytes, int index) {
-    vec_u scale = (vec_u)((vec_i)(bytes << (24 - 8 * index)) >> 24);
+    vec_u scale = (vec_u)vec_signed_byte(bytes, index);
     return (scale & 0xffff) | scale << 16;
 }
 
 // The dot product times the scale.
 INLINE vec_i dot_finish(vec_u partial, vec_u scale) {
-    return vec_dot_pairs(partial, scale);
+    return dot_of_pairs(partial, scale);
 }
 
-// The dot product of four signed codes and four signed inputs, none of the inputs -128.
-INLINE vec_i dot_signed(vec_u codes, vec_u inputs) {
+// Like dot_add(), but for signed codes, and into whole lanes. No input is -128.
+INLINE vec_u dot_add_signed(vec_u partial, vec_u codes, const uint8_t *all_inputs, int quad) {
+    vec_u inputs = vec_quad(all_inputs, quad);
     vec_pairs even = ((vec_pairs)((vec_unsigned_pairs)codes << 8) >> 8) *
                      ((vec_pairs)((vec_unsigned_pairs)inputs << 8) >> 8);
     vec_u pairs = (vec_u)(even + ((vec_pairs)codes >> 8) * ((vec_pairs)inputs >> 8));
-    return ((vec_i)(pairs << 16) >> 16) + ((vec_i)pairs >> 16);
+    return partial + (vec_u)(((vec_i)(pairs << 16) >> 16) + ((vec_i)pairs >> 16));
 }
 
 // Asks the compiler to have computed a value by this point.
