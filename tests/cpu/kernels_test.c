@@ -11,6 +11,11 @@
 #define FLOAT_ROUNDING 2e-5
 #define BYTE_ROUNDING 6e-2
 
+#define USAGE "usage: %s [--time | --emulated SET]"
+
+// Under an emulator, the one set to check, in fewer rounds.
+static const struct kernels *emulated;
+
 // One call of one kernel. The same seed gives the same data to every instruction set.
 struct trial {
     const struct kernels *kernels;
@@ -64,16 +69,17 @@ static void operands_open(struct operands *operands, struct trial *trial, bool s
                                          .parts = ALL_PARTS,
                                          .scratch = scratch};
     if (trial->repeats > 1 || trial->kernels != kernels_available(0)) return;
-    float *row = alloc_zeroed(depth, sizeof *row);
+    float *values = alloc_zeroed(depth * trial->rows, sizeof *values);
+    read_values(trial->type, operands->weights, values, depth * trial->rows);
     for (int64_t r = 0; r < trial->rows; r++) {
-        read_values(trial->type, operands->weights + r * operands->job.row_stride, row, depth);
+        const float *row = values + r * depth;
         for (int c = 0; c < trial->columns; c++) {
             float *exact = trial->exact + c * output_count;
             const float *input = operands->inputs[c];
             for (int64_t k = 0; k < depth; k++) exact[sums_rows ? k : r] += row[k] * input[sums_rows ? r : k];
         }
     }
-    free(row);
+    free(values);
 }
 
 static void operands_close(struct operands *operands) {
@@ -100,6 +106,22 @@ static uint8_t *make_panels(const struct trial *trial, const uint8_t *rows, size
     return panels;
 }
 
+// The last column alone, and cut into parts, goes through other tiles than it did among the rest.
+static void check_alone(const struct trial *trial, struct product_job job) {
+    const float *together = trial->result + (trial->columns - 1) * trial->rows;
+    float *alone = alloc_zeroed(trial->rows, sizeof *alone);
+    job.inputs += trial->columns - 1;
+    job.outputs = &alone;
+    job.column_count = 1;
+    for (job.parts = (struct parts){0, 1, 3}; job.parts.first < 3; job.parts.first = job.parts.end++) {
+        trial->kernels->quant[trial->type].multiply(&job);
+    }
+    CHECK_THAT(relative_error(alone, together, trial->rows) == 0,
+               "%s: %s gives other results for 1 input than for %d", trial->kernels->name,
+               ggml_type_name(trial->type), trial->columns);
+    free(alone);
+}
+
 static void try_quant_product(struct trial *trial) {
     const struct quant_kernels *kernels = &trial->kernels->quant[trial->type];
     struct operands operands;
@@ -113,6 +135,7 @@ static void try_quant_product(struct trial *trial) {
     }
     operands.job.weights = panels;
     TIMED(trial, kernels->multiply(&operands.job));
+    check_alone(trial, operands.job);
     free(panels);
     operands_close(&operands);
 }
@@ -196,15 +219,34 @@ static void trial_free(struct trial *trial) {
     free(trial->exact);
 }
 
+// Between them, these rounds reach every tile of every set.
+static bool is_varied_round(int round) {
+    return round < 4 || round == 6 || round == 12 || round == 17 || round == 23;
+}
+
+static bool is_checked(const struct kernels *kernels) {
+    return !emulated || kernels == emulated;
+}
+
 static void check_subject(const struct subject *subject) {
     int64_t unit = ggml_blck_size(subject->type);
     uint64_t seed = (uint64_t)subject->type << 8 | subject->variant;
     for (int round = 0; round < 36; round++) {
+        if (emulated && !is_varied_round(round)) continue;
         struct trial plan = {.type = subject->type, .variant = subject->variant, .repeats = 1};
         plan.seed = random_next(&seed);
         plan.length = unit * random_between(&seed, 1, (round % 3 ? 100 : 2100) / unit + 1);
-        plan.rows = random_between(&seed, 1, round < 18 ? 40 : 90);
-        plan.columns = round < 18 ? round + 1 : round % 2 + 1;
+        if (round % 9 == 3) plan.length += 2048; // several pieces, under every instruction set
+        plan.rows = random_between(&seed, 1, round % 3 ? 150 : 40);
+        plan.columns = round < 26 ? round + 1 : round % 2 + 1;
+        if (round == 35)
+            plan = (struct trial){.seed = plan.seed,
+                                  .type = plan.type,
+                                  .variant = plan.variant,
+                                  .length = 1024 + unit,
+                                  .rows = 17,
+                                  .columns = 170,
+                                  .repeats = 1};
         struct trial portable = plan;
         portable.kernels = kernels_available(0);
         subject->try(&portable);
@@ -214,6 +256,7 @@ static void check_subject(const struct subject *subject) {
                    "portable %s of %s, round %d: off by %g", subject->name, ggml_type_name(plan.type), round,
                    error);
         for (int set = 1; (plan.kernels = kernels_available(set)); set++) {
+            if (!is_checked(plan.kernels)) continue;
             struct trial trial = plan;
             subject->try(&trial);
             error = relative_error(trial.result, portable.result, trial.result_count);
@@ -268,13 +311,16 @@ static void check_halves(const struct float_kernels *kernels) {
 static void check_extremes(const struct kernels *kernels, enum ggml_type type) {
     enum { DEPTH = 256 };
     static const float levels[] = {1.0f, -1.0f, 0.0f, NAN};
-    _Alignas(64) uint8_t row[2 * DEPTH], input[2 * DEPTH], panel[64 * DEPTH];
-    float weights[DEPTH], values[DEPTH], result, *output = &result;
+    static float all_weights[256][DEPTH];
+    _Alignas(64) static uint8_t rows[256 * 2 * DEPTH], input[2 * DEPTH], panel[64 * DEPTH];
+    float values[DEPTH], result, *output = &result;
     const void *inputs = input;
     size_t row_bytes = ggml_row_size(type, DEPTH);
+    for (int byte = 0; byte < 256; byte++) memset(rows + byte * row_bytes, byte, row_bytes);
+    read_values(type, rows, (float *)all_weights, 256 * DEPTH);
     for (int byte = 0; byte < 256; byte++) {
-        memset(row, byte, row_bytes);
-        read_values(type, row, weights, DEPTH);
+        const uint8_t *row = rows + byte * row_bytes;
+        const float *weights = all_weights[byte];
         double sum = 0, magnitude = 0;
         for (int i = 0; i < DEPTH; i++) {
             sum += weights[i];
@@ -312,14 +358,19 @@ static void for_each_subject(void (*visit)(const struct subject *subject)) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1) {
-        CHECK_THAT(argc == 2 && strcmp(argv[1], "--time") == 0, "usage: %s [--time]", argv[0]);
+    if (argc == 2 && strcmp(argv[1], "--time") == 0) {
         for_each_subject(time_subject);
         return 0;
+    }
+    if (argc > 1) {
+        CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0, USAGE, argv[0]);
+        for (int set = 0; kernels_available(set); set++) emulated = kernels_available(set);
+        CHECK_THAT(strcmp(emulated->name, argv[2]) == 0, "the best set here is %s", emulated->name);
     }
     for_each_subject(check_subject);
     const struct kernels *kernels;
     for (int set = 0; (kernels = kernels_available(set)); set++) {
+        if (!is_checked(kernels)) continue;
         check_halves(&kernels->floats[GGML_TYPE_F16]);
         for (enum ggml_type type = 0; type < GGML_TYPE_COUNT; type++) {
             if (kernels->quant[type].multiply) check_extremes(kernels, type);

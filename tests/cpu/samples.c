@@ -6,7 +6,7 @@
 #include <string.h>
 
 #define STOCK_BLOCKS 127
-#define MAX_BLOCK_VALUES 256
+#define CANDIDATE_BLOCKS 1024
 
 bool type_holds_numbers(enum ggml_type type) {
     return type == GGML_TYPE_F32 || ggml_get_type_traits(type)->to_float;
@@ -20,10 +20,9 @@ void read_values(enum ggml_type type, const void *data, float *values, int64_t c
     }
 }
 
-static bool is_unit_sized(enum ggml_type type, const uint8_t *block) {
-    float values[MAX_BLOCK_VALUES], peak = 0;
-    read_values(type, block, values, ggml_blck_size(type));
-    for (int i = 0; i < ggml_blck_size(type); i++) {
+static bool is_unit_sized(const float *values, int64_t count) {
+    float peak = 0;
+    for (int i = 0; i < count; i++) {
         if (!(fabsf(values[i]) < 2.0f)) return false;
         peak = fmaxf(peak, fabsf(values[i]));
     }
@@ -34,15 +33,22 @@ static bool is_unit_sized(enum ggml_type type, const uint8_t *block) {
 static const uint8_t *block_stock(enum ggml_type type) {
     static uint8_t *stocks[GGML_TYPE_COUNT];
     if (stocks[type]) return stocks[type];
-    CHECK(ggml_blck_size(type) <= MAX_BLOCK_VALUES);
     size_t size = ggml_type_size(type);
+    int64_t count = ggml_blck_size(type);
     uint64_t seed = type;
     stocks[type] = alloc_zeroed(STOCK_BLOCKS, size);
-    for (uint8_t *block = stocks[type]; block < stocks[type] + STOCK_BLOCKS * size; block += size) {
-        do {
-            for (size_t i = 0; i < size; i++) block[i] = (uint8_t)random_next(&seed);
-        } while (!is_unit_sized(type, block));
+    uint8_t *candidates = alloc_zeroed(CANDIDATE_BLOCKS, size);
+    float *values = alloc_zeroed(CANDIDATE_BLOCKS * count, sizeof *values);
+    for (int found = 0; found < STOCK_BLOCKS;) {
+        for (size_t i = 0; i < CANDIDATE_BLOCKS * size; i++) candidates[i] = (uint8_t)random_next(&seed);
+        read_values(type, candidates, values, CANDIDATE_BLOCKS * count);
+        for (int i = 0; i < CANDIDATE_BLOCKS && found < STOCK_BLOCKS; i++) {
+            if (!is_unit_sized(values + i * count, count)) continue;
+            memcpy(stocks[type] + found++ * size, candidates + i * size, size);
+        }
     }
+    free(candidates);
+    free(values);
     return stocks[type];
 }
 
