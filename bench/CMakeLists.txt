@@ -9,3 +9,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_link_libraries(packet-delay PRIVATE caravan_base)
   set_target_properties(packet-delay PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 endif()
+
+add_executable(product-speeds products.c)
+target_link_libraries(product-speeds PRIVATE cpu_test_support)
+target_include_directories(product-speeds PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+set_target_properties(product-speeds PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
