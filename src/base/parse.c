@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -16,6 +17,27 @@ status parse_number(const char *what, const char *text, uint64_t low, uint64_t h
         return STATUS_OK;
     return FAIL(error, STATUS_INVALID, "%s must be a whole number from %" PRIu64 " to %" PRIu64 ", not '%s'",
                 what, low, high, text);
+}
+
+status parse_size(const char *what, const char *text, uint64_t *bytes, struct error *error) {
+    static const char units[] = "KMGT";
+    char copy[64];
+    bool is_whole = snprintf(copy, sizeof copy, "%s", text) < (int)sizeof copy;
+    char *number = text_trim(copy);
+    char *end = NULL;
+    double value = strtod(number, &end);
+    bool is_decimal = end > number && end == number + strspn(number, "0123456789.");
+    end = text_trim(end);
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (!is_whole || !is_decimal || !unit ||
+        (end[1] && strcasecmp(end + 1, "B") != 0 && strcasecmp(end + 1, "iB") != 0))
+        return FAIL(error, STATUS_INVALID, "%s must be a size with its unit, as in 8G or 512M, not '%s'",
+                    what, text);
+    value *= (double)((uint64_t)1 << 10 * (unit - units + 1));
+    if (value < 0x1p20 || value > 0x1p50)
+        return FAIL(error, STATUS_INVALID, "%s must be from 1M to 1024T, not '%s'", what, text);
+    *bytes = (uint64_t)value;
+    return STATUS_OK;
 }
 
 char *text_trim(char *text) {

@@ -11,6 +11,9 @@
 MUST_CHECK status parse_number(const char *what, const char *text, uint64_t low, uint64_t high,
                                uint64_t *number, struct error *error);
 
+// A size from 1 MiB to 1024 TiB with its unit, as in 8G, 7.5GB or "512 MiB". All units are powers of 1024.
+MUST_CHECK status parse_size(const char *what, const char *text, uint64_t *bytes, struct error *error);
+
 // Cuts white space from both ends, in place.
 char *text_trim(char *text);
 

@@ -23,6 +23,8 @@ enum {
     OPTION_MODELS,
     OPTION_METRICS,
     OPTION_NO_ANNOUNCE,
+    OPTION_VRAM_BUDGET,
+    OPTION_FREEZE_EXPERTS,
     OPTION_TRUSTED_FABRIC,
     OPTION_STOCK_CLIENTS,
     OPTION_LIFELINE
@@ -65,6 +67,10 @@ static status apply(struct worker_options *options, int option, const char *valu
         options->use_engine = strcmp(value, "caravan") == 0;
         if (options->use_engine || strcmp(value, "ggml") == 0) break;
         return FAIL(error, STATUS_INVALID, "--cpu-engine must be caravan or ggml, not '%s'", value);
+    case OPTION_VRAM_BUDGET:
+        return parse_size("--vram-budget", value, &options->experts.vram_budget_bytes, error);
+    case OPTION_FREEZE_EXPERTS:
+        return parse_number("--freeze-experts", value, 1, UINT32_MAX, &options->experts.freeze_tokens, error);
     case OPTION_NO_CACHE:
         options->storage.has_store = false;
         break;
@@ -108,6 +114,8 @@ static status run(int count, char **arguments, struct error *error) {
         {"device", required_argument, NULL, 'd'},
         {"threads", required_argument, NULL, 't'},
         {"mem", required_argument, NULL, 'm'},
+        {"vram-budget", required_argument, NULL, OPTION_VRAM_BUDGET},
+        {"freeze-experts", required_argument, NULL, OPTION_FREEZE_EXPERTS},
         {"cache", no_argument, NULL, 'c'},
         {"no-cache", no_argument, NULL, OPTION_NO_CACHE},
         {"cache-dir", required_argument, NULL, OPTION_CACHE_DIR},
@@ -151,6 +159,8 @@ const struct command worker_command = {
             "  -d, --device DEV,..   devices to offer (the GPUs, or the CPU if there are none)\n"
             "  -t, --threads N       threads for each CPU device (one per core)\n"
             "  -m, --mem MIB         most memory for each device, over all clients\n"
+            "  --vram-budget SIZE    most of each GPU to use, as in 8G; experts that do not fit stay in RAM\n"
+            "  --freeze-experts N    stop moving experts to the GPU after N tokens\n"
             "  -c, --cache           keep the weights that clients send; this is the default\n"
             "  --no-cache            do not keep them\n"
             "  --cache-dir DIR       where to keep them (~/.cache/caravan)\n"

@@ -9,10 +9,6 @@
 
 #define LEAVING_TIMEOUT_NS (10 * SECOND_NS)
 
-static uint64_t less(uint64_t amount, uint64_t taken) {
-    return amount - MIN(amount, taken);
-}
-
 void budget_init(struct budget *budget, const struct description *description, uint64_t limit_bytes) {
     *budget = (struct budget){.description = description, .limit_bytes = limit_bytes};
     pthread_mutex_init(&budget->lock, NULL);
@@ -33,10 +29,14 @@ static bool anyone_leaving(const struct budget *budget) {
     return false;
 }
 
+static bool leases_ram(const struct budget *budget, size_t device) {
+    return budget->description->devices[device].is_cpu || budget->vram_budget_bytes;
+}
+
 static uint64_t leased_ram(const struct budget *budget, const struct account *account) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < budget->description->device_count; i++) {
-        if (budget->description->devices[i].is_cpu) bytes += account->leased_bytes[i];
+        if (leases_ram(budget, i)) bytes += account->leased_bytes[i];
     }
     return bytes;
 }
@@ -57,7 +57,7 @@ static struct lease_answer standing(const struct budget *budget, size_t device) 
     for (const struct account *account = budget->accounts; account; account = account->next) {
         answer.free_bytes = less(answer.free_bytes, account->leased_bytes[device]);
     }
-    if (!budget->description->devices[device].is_cpu) return answer;
+    if (!leases_ram(budget, device)) return answer;
     // In this order, a page touched between the two readings counts twice rather than not at all.
     uint64_t spoken_for = untouched_ram(budget) + HEADROOM_BYTES;
     struct host_memory host = host_memory_read();
@@ -66,12 +66,27 @@ static struct lease_answer standing(const struct budget *budget, size_t device) 
     return answer;
 }
 
+static struct vram_terms settle_vram(struct budget *budget, struct account *own,
+                                     struct lease_request request) {
+    struct writer others = {0};
+    for (const struct account *account = budget->accounts; account; account = account->next) {
+        if (account != own) write_bytes(&others, &account->vram[request.device], sizeof request.vram);
+    }
+    struct vram_terms terms =
+        ledger_settle(budget->vram_budget_bytes, (const struct vram_claim *)others.data,
+                      others.size / sizeof request.vram, &own->vram[request.device], request.vram);
+    writer_free(&others);
+    return terms;
+}
+
 struct lease_answer budget_lease(struct budget *budget, struct account *account,
                                  struct lease_request request) {
     struct lease_answer answer = {0};
     if (request.device >= budget->description->device_count) return answer;
     pthread_mutex_lock(&budget->lock);
-    if (request.change_bytes < 0) {
+    if (request.about_vram) {
+        answer.vram = settle_vram(budget, account, request);
+    } else if (request.change_bytes < 0) {
         uint64_t *leased = &account->leased_bytes[request.device];
         *leased = less(*leased, -(uint64_t)request.change_bytes);
     } else {

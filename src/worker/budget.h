@@ -2,6 +2,7 @@
 #pragma once
 
 #include "wire/description.h"
+#include "worker/experts/ledger.h"
 
 #include <pthread.h>
 #include <sys/types.h>
@@ -11,6 +12,7 @@ struct account {
     pid_t process;
     bool leaving;
     uint64_t leased_bytes[MAX_DEVICES];
+    struct vram_claim vram[MAX_DEVICES];
     uint64_t baseline_bytes; // resident before it held any buffer
 };
 
@@ -19,6 +21,7 @@ struct budget {
     pthread_cond_t settled;
     const struct description *description;
     uint64_t limit_bytes;
+    uint64_t vram_budget_bytes; // if not 0, the buffers of GPUs are leased from RAM too
     struct account *accounts;
 };
 
@@ -26,12 +29,15 @@ struct budget {
 struct lease_request {
     uint64_t device;
     int64_t change_bytes; // 0 only asks
+    bool about_vram;      // under --vram-budget, in place of a change
+    struct vram_claim vram;
 };
 
 struct lease_answer {
     uint64_t granted;
     uint64_t free_bytes; // for a GPU these reflect the limit alone, and the session asks the device too
     uint64_t total_bytes;
+    struct vram_terms vram;
 };
 
 void budget_init(struct budget *budget, const struct description *description, uint64_t limit_bytes);

@@ -2,11 +2,14 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "worker/experts/buffers.h"
 #include "worker/session.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 ggml_backend_t device_open_cpu_backend(void) {
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
@@ -32,34 +35,68 @@ status device_open(struct device *device, size_t index, struct error *error) {
     }
     device->backend =
         description->is_cpu ? device_open_cpu_backend() : ggml_backend_dev_init(device->handle, NULL);
-    return device->backend ? STATUS_OK
-                           : FAIL(error, STATUS_SYSTEM, "cannot open device %s", description->name);
+    if (!device->backend) return FAIL(error, STATUS_SYSTEM, "cannot open device %s", description->name);
+    bool has_budget = !description->is_cpu && session.config.experts.vram_budget_bytes;
+    return has_budget ? tiers_open(device, &device->tiers, error) : STATUS_OK;
+}
+
+uint64_t device_new_graph_uid(void) {
+    static _Atomic uint64_t last_uid;
+    return ++last_uid;
+}
+
+status device_queue_graph(struct device *device, struct ggml_cgraph *graph, struct error *error) {
+    enum ggml_status result = ggml_backend_graph_compute_async(device->backend, graph);
+    if (result == GGML_STATUS_SUCCESS) return STATUS_OK;
+    return FAIL(error, STATUS_SYSTEM, "a graph failed on %s: %s", device->description->name,
+                ggml_status_to_string(result));
+}
+
+static void *map_pages(void *address, size_t size, bool is_huge) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
+    void *pages = mmap(address, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (is_huge) madvise(pages, size, MADV_HUGEPAGE); // loading a model is otherwise mostly page faults
+#endif
+    (void)is_huge;
+    return pages;
 }
 
 void *host_pages_map(size_t size) {
-    void *pages =
-        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return pages == MAP_FAILED ? NULL : pages;
+    return map_pages(NULL, size, false);
+}
+
+void *host_pages_map_huge(size_t size) {
+    return map_pages(NULL, size, true);
+}
+
+void host_pages_clear(uint8_t *address, size_t size) {
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    size_t head = MIN(-(uintptr_t)address % page_bytes, size);
+    size_t body = (size - head) / page_bytes * page_bytes;
+    if (body && !map_pages(address + head, body, true)) body = 0;
+    memset(address, 0, head);
+    memset(address + head + body, 0, size - head - body);
+}
+
+ggml_backend_buffer_t device_new_gpu_buffer(const struct device *device, size_t size) {
+    // A GPU hands out memory as its last user left it.
+    ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(device->buffer_type, size);
+    if (buffer) ggml_backend_buffer_clear(buffer, 0);
+    return buffer;
 }
 
 static ggml_backend_buffer_t new_buffer(struct device *device, size_t size) {
-    if (!device->description->is_cpu) {
-        // A GPU hands out memory as its last user left it.
-        ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(device->buffer_type, size);
-        if (buffer) ggml_backend_buffer_clear(buffer, 0);
-        return buffer;
-    }
-    void *pages = host_pages_map(size);
-    if (!pages) return NULL;
-#ifdef MADV_HUGEPAGE
-    madvise(pages, size, MADV_HUGEPAGE); // loading a model is otherwise mostly page faults
-#endif
-    return ggml_backend_cpu_buffer_from_ptr(pages, size);
+    if (device->tiers) return tiered_buffer_new(device->tiers, size);
+    if (!device->description->is_cpu) return device_new_gpu_buffer(device, size);
+    void *pages = host_pages_map_huge(size);
+    return pages ? ggml_backend_cpu_buffer_from_ptr(pages, size) : NULL;
 }
 
 struct lease_answer device_memory(struct device *device) {
     struct lease_answer memory = session_lease(device->index, 0);
-    if (device->description->is_cpu) return memory;
+    if (device->description->is_cpu || device->tiers) return memory;
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     ggml_backend_dev_memory(device->handle, &free_bytes, &total_bytes);

@@ -21,6 +21,7 @@ struct device {
     ggml_backend_buffer_type_t buffer_type;
     struct engine *engine;  // a CPU device has this
     ggml_backend_t backend; // or this, as other devices do
+    struct tiers *tiers;    // and a GPU under --vram-budget has this too
     struct buffer_table table;
     struct holding *holdings; // by handle
     struct writer staging;
@@ -30,6 +31,13 @@ MUST_CHECK status device_open(struct device *device, size_t index, struct error 
 
 // ggml's CPU backend, with the session's thread count; NULL on failure.
 ggml_backend_t device_open_cpu_backend(void);
+
+// Starts nodes on the device's backend, without waiting for them.
+MUST_CHECK status device_queue_graph(struct device *device, struct ggml_cgraph *graph, struct error *error);
+uint64_t device_new_graph_uid(void);
+
+// Zeroed, and not leased; NULL on failure.
+ggml_backend_buffer_t device_new_gpu_buffer(const struct device *device, size_t size);
 
 // A refusal is an answer, not a failure. New memory is zeroed.
 MUST_CHECK status device_allocate(struct device *device, uint64_t handle, uint64_t size,
@@ -77,3 +85,7 @@ void device_peek(struct device *device, uint64_t buffer, struct extent rows, uin
 
 // Address space that costs nothing until it is touched; NULL on failure. Release it with munmap().
 void *host_pages_map(size_t size);
+void *host_pages_map_huge(size_t size);
+
+// Zeroes part of a huge mapping, and gives its pages back.
+void host_pages_clear(uint8_t *address, size_t size);

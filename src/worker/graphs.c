@@ -3,9 +3,9 @@
 #include "base/log.h"
 #include "wire/op_rules.h"
 #include "worker/detour.h"
+#include "worker/experts/plan.h"
 
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 // Nodes for a ggml backend in one call, or one node that takes a detour.
@@ -18,12 +18,14 @@ struct kept_graph {
     struct flat_graph flat; // the base for patches
     struct inflated_graph inflated;
     struct engine_plan *plan;
+    struct tiered_plan *tiered_plan;
     struct stage *stages;
     size_t stage_count;
 };
 
 static void kept_graph_free(struct kept_graph *kept) {
     engine_plan_free(kept->plan);
+    tiered_plan_free(kept->tiered_plan);
     free(kept->stages);
     inflated_graph_free(&kept->inflated);
     flat_graph_free(&kept->flat);
@@ -43,9 +45,12 @@ static status check_padding(const struct device *device, const struct inflated_g
 }
 
 static status prepare(struct device *device, struct kept_graph *kept, struct error *error) {
-    static _Atomic uint64_t last_uid;
     struct ggml_cgraph *graph = kept->inflated.graph;
     if (device->description->pads_tensors) TRY(check_padding(device, &kept->inflated, error));
+    if (device->tiers) {
+        kept->tiered_plan = tiered_plan_new(device->tiers, &kept->inflated);
+        return STATUS_OK;
+    }
     for (int i = 0; i < graph->node_count; i++) {
         bool detours = !detour_is_needless(device, graph->nodes[i]);
         if (detours) {
@@ -56,7 +61,7 @@ static status prepare(struct device *device, struct kept_graph *kept, struct err
         if (detours || i == 0 || kept->stages[kept->stage_count - 1].detours) {
             kept->stages = alloc_resized(kept->stages, (kept->stage_count + 1) * sizeof *kept->stages);
             kept->stages[kept->stage_count] = (struct stage){graph_slice(graph, i, 0), detours};
-            kept->stages[kept->stage_count++].nodes.uid = ++last_uid;
+            kept->stages[kept->stage_count++].nodes.uid = device_new_graph_uid();
         }
         kept->stages[kept->stage_count - 1].nodes.node_count++;
     }
@@ -102,17 +107,15 @@ status graphs_run(struct graphs *graphs, uint64_t slot, struct error *error) {
     struct kept_graph *kept = NULL;
     TRY(find(graphs, slot, &kept, error));
     if (device->engine) return engine_run(device->engine, kept->plan, error);
+    if (device->tiers) return tiered_plan_run(kept->tiered_plan, error);
     for (size_t i = 0; i < kept->stage_count; i++) {
         struct stage *stage = &kept->stages[i];
         if (stage->detours) {
             TRY(detour_run(device, &graphs->detour_cpu, stage->nodes.nodes[0], error));
             continue;
         }
-        enum ggml_status result = ggml_backend_graph_compute(device->backend, &stage->nodes);
-        if (result != GGML_STATUS_SUCCESS) {
-            return FAIL(error, STATUS_SYSTEM, "a graph failed on %s: %s", device->description->name,
-                        ggml_status_to_string(result));
-        }
+        TRY(device_queue_graph(device, &stage->nodes, error));
+        ggml_backend_synchronize(device->backend);
     }
     return STATUS_OK;
 }

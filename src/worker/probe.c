@@ -7,8 +7,8 @@
 #include "base/parse.h"
 #include "link/socket.h"
 #include "worker/spawn.h"
-#include "worker/worker.h"
 
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -124,6 +124,27 @@ static bool names_only_the_cpu(const char *devices) {
         any = true;
     }
     return any;
+}
+
+status probe_check_budget(const struct worker_options *options, const struct description *description,
+                          struct error *error) {
+    uint64_t budget_bytes = options->experts.vram_budget_bytes;
+    if (!budget_bytes && options->experts.freeze_tokens)
+        return FAIL(error, STATUS_INVALID, "--freeze-experts needs --vram-budget");
+    if (!budget_bytes) return STATUS_OK;
+    if (!options->use_engine) return FAIL(error, STATUS_INVALID, "--vram-budget needs --cpu-engine caravan");
+    bool any_gpu = false;
+    for (size_t i = 0; i < description->device_count; i++) {
+        const struct device_description *device = &description->devices[i];
+        any_gpu |= !device->is_cpu;
+        if (!device->is_cpu && budget_bytes > device->total_bytes) {
+            return FAIL(error, STATUS_INVALID,
+                        "--vram-budget is %" PRIu64 " MiB, but %s has only %" PRIu64 " MiB",
+                        budget_bytes / MIB, device->name, device->total_bytes / MIB);
+        }
+    }
+    return any_gpu ? STATUS_OK
+                   : FAIL(error, STATUS_INVALID, "--vram-budget is for GPUs, and this worker offers none");
 }
 
 status probe_run(const char *devices, struct description *description, struct error *error) {

@@ -30,6 +30,7 @@ void roster_init(struct roster *roster, const struct worker_options *options,
     *roster = (struct roster){.options = options, .description = description};
     pthread_mutex_init(&roster->lock, NULL);
     budget_init(&roster->budget, description, options->memory_limit_bytes);
+    roster->budget.vram_budget_bytes = options->experts.vram_budget_bytes;
 }
 
 // Serves one session's leases for as long as it lives.
@@ -101,6 +102,7 @@ static status start_session(struct roster *roster, const struct address *client,
         config->client = *client;
         config->thread_count = roster->options->thread_count;
         config->use_engine = roster->options->use_engine;
+        config->experts = roster->options->experts;
         config->storage = roster->options->storage;
         config->device_count = roster->description->device_count;
         memcpy(config->devices, roster->description->devices, sizeof config->devices);

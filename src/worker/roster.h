@@ -22,6 +22,7 @@ struct session_config {
     int thread_count;
     bool use_engine;
     struct storage storage;
+    struct expert_options experts;
     size_t device_count;
     struct device_description devices[MAX_DEVICES];
 };

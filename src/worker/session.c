@@ -4,6 +4,7 @@
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "link/rdma/teardown.h"
+#include "worker/experts/tiers.h"
 #include "worker/spawn.h"
 
 #include <sys/socket.h>
@@ -57,20 +58,24 @@ void session_announce_leaving(void) {
 
 void session_exit(int exit_status) {
     session_announce_leaving();
+    tiers_log_all_counts();
     teardown_before_exit();
     _exit(exit_status);
 }
 
 struct lease_answer session_lease(size_t device, int64_t change_bytes) {
+    return session_ask((struct lease_request){.device = device, .change_bytes = change_bytes});
+}
+
+struct lease_answer session_ask(struct lease_request request) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    struct lease_request request = {device, change_bytes};
     struct lease_answer answer = {0};
     pthread_mutex_lock(&lock);
     if (!descriptor_send(LEASE_SOCKET, &request, sizeof request, -1) ||
         !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
         // The session or its supervisor is ending, and another thread sees to the exit. Any answer would be
         // made up.
-        if (change_bytes >= 0) sleep_forever();
+        if (request.change_bytes >= 0) sleep_forever();
     }
     pthread_mutex_unlock(&lock);
     return answer;

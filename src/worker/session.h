@@ -42,4 +42,5 @@ _Noreturn void session_exit(int exit_status);
 void session_announce_leaving(void);
 
 // Without the lock.
+struct lease_answer session_ask(struct lease_request request);
 struct lease_answer session_lease(size_t device, int64_t change_bytes);

@@ -176,6 +176,10 @@ static void print_devices(const struct worker_options *options, bool trusted) {
         struct budget_standing memory = budget_read(&supervisor.roster.budget, i);
         printf("  %s: %s, %" PRIu64 " MiB", device->name, device->description,
                MIN(memory.total_bytes, device->total_bytes) / MIB);
+        if (!device->is_cpu && options->experts.vram_budget_bytes) {
+            printf(", with a budget of %" PRIu64 " MiB; other experts stay in RAM (%" PRIu64 " MiB free)",
+                   options->experts.vram_budget_bytes / MIB, memory.free_bytes / MIB);
+        }
         if (device->is_cpu) {
             printf(" (%" PRIu64 " free), %d thread%s, %s kernels", memory.free_bytes / MIB,
                    options->thread_count, options->thread_count == 1 ? "" : "s",
@@ -222,6 +226,7 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     TRY(key_load(&key, error));
     signal(SIGCHLD, SIG_DFL);
     TRY(probe_run(options->devices, description, error));
+    TRY(probe_check_budget(options, description, error));
     prepare_session_environment(options);
     random_fill(description->instance, sizeof description->instance);
     TRY(tcp_listen(&supervisor.address, &supervisor.listeners, error));

@@ -4,6 +4,7 @@
 
 #include "store/store.h"
 #include "wire/description.h"
+#include "worker/experts/ledger.h"
 
 #define ROLE_PROBE "internal-probe"
 #define ROLE_SESSION "internal-session"
@@ -21,6 +22,7 @@ struct worker_options {
     bool keeps_quiet;       // it does not announce itself
     const char *devices;    // comma-separated names; "" for the GPUs, or the CPU if there are none
     int thread_count;
+    struct expert_options experts;
     uint64_t memory_limit_bytes; // for each device, across all sessions
     bool use_engine;             // otherwise CPU devices run on ggml's backend
     bool stock_clients;          // llama.cpp's own RPC clients are let in, without a key
