@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tools import granite
 from tools.architectures import PUBLISHED, cut
 from tools.cache import MODELS_DIR, REAL_MODEL, cached, model_path
 from tools.programs import quantize
@@ -37,7 +38,7 @@ def _writers() -> dict[str, Callable[[Path], None]]:
         for family, shape in TIMING_SHAPES.items():
             writers[f"{family}-{file_type}"] = partial(write_timing_model, shape=shape, file_type=file_type)
         writers[f"smollm2-135m-instruct-{file_type}"] = partial(_write_quantized_smollm, file_type=file_type)
-    return writers | {REAL_MODEL_F16: write_smollm}
+    return writers | {REAL_MODEL_F16: write_smollm, granite.NAME: granite.write_granite}
 
 
 WRITERS = _writers()
