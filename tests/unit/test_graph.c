@@ -120,6 +120,43 @@ static void test_random_damage(const struct flat_graph *flat) {
     CHECK(accepted > 0 && accepted < 20000);
 }
 
+static uint64_t random_word(uint64_t *seed) {
+    return random_between(seed, 0, 1) ? random_next(seed) >> random_between(seed, 0, 63)
+                                      : -(random_next(seed) % 3);
+}
+
+// Any words survive, whole or as a patch, also at the end of a chain of patches; a patch costs only its
+// changes.
+static void test_random_patches(void) {
+    uint64_t seed = 4;
+    struct writer bytes = {0};
+    for (size_t count = 1; count < 40; count++) {
+        struct flat_graph sent = {alloc_zeroed(count, sizeof *sent.records), count};
+        struct flat_graph kept = flat_graph_copy(&sent);
+        for (int round = 0; round < 50; round++) {
+            struct flat_graph next = flat_graph_copy(&sent);
+            size_t changes = random_next(&seed) % (round % 5 ? 4 : count * RECORD_WORDS);
+            for (size_t i = 0; i < changes; i++)
+                ((uint64_t *)next.records)[random_next(&seed) % (count * RECORD_WORDS)] = random_word(&seed);
+            bool whole = round % 10 == 0;
+            struct flat_graph received = {0};
+            bytes.size = 0;
+            flat_graph_encode(&next, whole ? NULL : &sent, &bytes);
+            CHECK(whole || bytes.size <= 12 * changes);
+            CHECK_OK(
+                flat_graph_decode(bytes.data, bytes.size, count, whole ? NULL : &kept, &received, &error));
+            CHECK(memcmp(received.records, next.records, count * sizeof *next.records) == 0);
+            flat_graph_free(&sent);
+            flat_graph_free(&kept);
+            sent = next;
+            kept = received;
+        }
+        flat_graph_free(&sent);
+        flat_graph_free(&kept);
+    }
+    writer_free(&bytes);
+}
+
 int main(void) {
     CHECK_OK(ggml_abi_check(&error));
     struct ggml_context *context = ggml_init((struct ggml_init_params){.mem_size = MIB, .no_alloc = true});
@@ -141,6 +178,7 @@ int main(void) {
     test_round_trip(graph, &flattener.graph);
     test_bad_fields(&flattener.graph);
     test_random_damage(&flattener.graph);
+    test_random_patches();
 
     // A slice brings its direct sources and nothing further back.
     struct ggml_cgraph slice = graph_slice(graph, 3, 2);

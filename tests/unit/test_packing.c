@@ -2,7 +2,7 @@
 #include "base/alloc.h"
 #include "check.h"
 #include "wire/narrowing.h"
-#include "wire/packing.h"
+#include "wire/shadows.h"
 
 #include <math.h>
 #include <string.h>
@@ -56,6 +56,32 @@ static void test_packing(void) {
     CHECK(unpack((const uint8_t[]){2 << 2 | 2}, 1, (uint8_t *)now, 8, 4, &error) == STATUS_INVALID);
 }
 
+// The two ends' shadows stay alike through writes of any size to more places than there are shadows.
+static void test_shadows(void) {
+    enum { PLACES = SHADOW_COUNT + 4, WORDS = 200 };
+    static uint32_t places[PLACES][WORDS];
+    struct shadows sender = {0};
+    struct shadows receiver = {0};
+    struct writer packed = {0};
+    for (int round = 0; round < 5000; round++) {
+        uint64_t place = random_next(&seed) % PLACES;
+        for (int64_t changes = random_between(&seed, 0, 30); changes; changes--)
+            places[place][random_next(&seed) % WORDS] = (uint32_t)random_between(&seed, 0, 2);
+        const uint8_t *written = (const uint8_t *)places[place];
+        size_t size = (size_t)random_between(&seed, 1, WORDS) * PACKING_WORD_BYTES;
+        size_t total_size = round % 20 ? size : MAX_MESSAGE_BYTES;
+        uint64_t number =
+            shadows_pack(&sender, (struct location){1, place}, written, size, total_size, &packed);
+        struct message message = {.payload = packed.data, .payload_size = packed.size};
+        const uint8_t *arrived = NULL;
+        CHECK_OK(shadows_unpack(&receiver, number, &message, size, &arrived, &error));
+        CHECK(memcmp(arrived, written, size) == 0);
+    }
+    writer_free(&packed);
+    shadows_clear(&sender);
+    shadows_clear(&receiver);
+}
+
 static void test_narrowing(enum wire_type type, float tolerance) {
     enum { MAX_COUNT = 1000 };
     static const float magnitudes[] = {0, 1e-20f, 1, 1e6f, 1e30f};
@@ -80,6 +106,7 @@ static void test_narrowing(enum wire_type type, float tolerance) {
 
 int main(void) {
     test_packing();
+    test_shadows();
     test_narrowing(WIRE_EXACT, 0);
     test_narrowing(WIRE_F16, 0x1p-11f);
     test_narrowing(WIRE_Q8, 0.501f / 127);
