@@ -14,6 +14,12 @@ caravan_folder(link caravan_wire OpenSSL::SSL OpenSSL::Crypto verbs_api ${CMAKE_
 caravan_folder(store caravan_wire OpenSSL::Crypto)
 target_include_directories(caravan_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 caravan_folder(worker caravan_link caravan_store caravan_cpu json_api http_api)
+if(NOT APPLE)
+  find_path(SECCOMP_INCLUDE_DIR seccomp.h HINTS ${AVAHI_INCLUDE_DIR} REQUIRED)
+  find_library(SECCOMP_LIBRARY seccomp HINTS ${SECCOMP_INCLUDE_DIR}/../lib REQUIRED)
+  target_compile_options(caravan_worker PRIVATE -idirafter${SECCOMP_INCLUDE_DIR})
+  target_link_libraries(caravan_worker PRIVATE ${SECCOMP_LIBRARY})
+endif()
 caravan_folder(cluster caravan_worker mdns_api ${CMAKE_DL_LIBS})
 target_compile_definitions(caravan_cluster PRIVATE LLAMA_BIN_DIR="${LLAMA_BIN_DIR}")
 # The loops over activations are written for the compiler to vectorise.

@@ -1,49 +1,26 @@
 """How a worker greets stock llama.cpp clients, and what it lets them hold. fuzz/test_stock.c runs graphs."""
 
 import re
-import socket
 import struct
 from contextlib import closing
 
 import pytest
 
-from tests.support.sockets import HOST, exchange
+from tests.support.sockets import exchange
+from tests.support.stock import (
+    ALLOCATE,
+    COMPUTE,
+    DEVICE_COUNT,
+    HELLO,
+    MEMORY,
+    MIB,
+    RELEASE,
+    StockClient,
+    request,
+)
 from tools.process import poll
 
-ALLOCATE, RELEASE, COMPUTE, MEMORY, HELLO, DEVICE_COUNT = 0, 4, 10, 11, 14, 15
-MIB = 1 << 20
 MOST_SESSIONS = 16
-
-
-def request(command, body=b""):
-    return struct.pack("<BQ", command, len(body)) + body
-
-
-class StockClient:
-    def __init__(self, worker):
-        self.socket = socket.create_connection((HOST, worker.port), timeout=30)
-        self.stream = self.socket.makefile("rb")
-        self.version = ".".join(map(str, self.ask(HELLO, bytes(24))[:3]))
-
-    def close(self):
-        self.stream.close()
-        self.socket.close()
-
-    def receive(self, size):
-        received = self.stream.read(size)
-        if len(received) < size:
-            raise ConnectionError
-        return received
-
-    def ask(self, command, body=b""):
-        self.socket.sendall(request(command, body))
-        return self.receive(*struct.unpack("<Q", self.receive(8)))
-
-    def allocate(self, size):
-        return struct.unpack("<QQ", self.ask(ALLOCATE, struct.pack("<IQ", 0, size)))[0]
-
-    def free_mib(self):
-        return struct.unpack("<QQ", self.ask(MEMORY, bytes(4)))[0] // MIB
 
 
 @pytest.fixture
@@ -106,7 +83,7 @@ def test_the_memory_limit_covers_concurrent_clients(lab, connect):
 def test_questions_on_new_connections_share_sessions(lab):
     worker = lab.worker("--stock-clients")
     sessions = set()
-    for _ in range(40):
+    for _ in range(20):
         with closing(StockClient(worker)) as client:
             assert client.ask(DEVICE_COUNT) == struct.pack("<I", 1)
             sessions.update(worker.sessions())

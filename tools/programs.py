@@ -40,4 +40,10 @@ def llvmpipe_environment() -> dict[str, str]:
     drivers = sorted((ROOT / ".deps/envs/vulkan/share/vulkan/icd.d").glob("lvp_icd*.json"))
     if not drivers:
         raise FileNotFoundError("llvmpipe is not installed; run `make test`")
-    return {"VK_DRIVER_FILES": str(drivers[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
+    return {
+        "VK_DRIVER_FILES": str(drivers[0]),
+        "GGML_VK_VISIBLE_DEVICES": "0",
+        "MESA_SHADER_CACHE_DIR": str(
+            ROOT / ".deps/envs/vulkan/shaders"
+        ),  # or each new home compiles them again
+    }

@@ -5,6 +5,7 @@
 #include "cpu/engine.h"
 #include "link/address.h"
 #include "link/handshake.h"
+#include "worker/sandbox/sandbox.h"
 #include "worker/spawn.h"
 #include "worker/stock_door.h"
 
@@ -27,6 +28,7 @@ enum {
     OPTION_FREEZE_EXPERTS,
     OPTION_TRUSTED_FABRIC,
     OPTION_STOCK_CLIENTS,
+    OPTION_NO_SANDBOX,
     OPTION_LIFELINE
 };
 
@@ -95,6 +97,9 @@ static status apply(struct worker_options *options, int option, const char *valu
     case OPTION_STOCK_CLIENTS:
         options->stock_clients = true;
         return stock_door_check(error);
+    case OPTION_NO_SANDBOX:
+        setenv(SANDBOX_VARIABLE, "off", 1);
+        break;
     case OPTION_LIFELINE:
         host_name_process("caravan");
         options->lifeline = FIRST_PASSED_SOCKET;
@@ -126,6 +131,7 @@ static status run(int count, char **arguments, struct error *error) {
         {"cpu-engine", required_argument, NULL, OPTION_CPU_ENGINE},
         {"trusted-fabric", no_argument, NULL, OPTION_TRUSTED_FABRIC},
         {"stock-clients", no_argument, NULL, OPTION_STOCK_CLIENTS},
+        {"no-sandbox", no_argument, NULL, OPTION_NO_SANDBOX},
         {"internal-lifeline", no_argument, NULL, OPTION_LIFELINE},
         {0},
     };
@@ -170,6 +176,7 @@ const struct command worker_command = {
             "  --no-announce         do not announce this worker by mDNS\n"
             "  --cpu-engine ENGINE   caravan (default) or ggml\n"
             "  --stock-clients       also serve llama.cpp's own --rpc, which has no key or encryption\n"
+            "  --no-sandbox          do not confine sessions, if a GPU driver cannot work so\n"
             "  --trusted-fabric      do not encrypt RDMA to ends that also have this option\n",
     .run = run,
 };

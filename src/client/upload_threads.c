@@ -5,6 +5,7 @@
 #include "client/progress.h"
 #include "client/stream.h"
 #include "client/windows.h"
+#include "link/handover.h"
 #include "store/digest.h"
 
 #include <stdlib.h>
@@ -84,8 +85,9 @@ static const struct acquaintance *introduce(struct remote_device *device, const 
     uint64_t number = origin->serial % MAX_MODEL_FILES;
     struct acquaintance *acquaintance = &acquaintances[device->rank][number];
     if (acquaintance->serial == origin->serial) return acquaintance;
-    // Our folders are no business of another machine's.
-    const char *slash = device->remote->is_local ? NULL : strrchr(origin->path, '/');
+    if (device->remote->is_local && origin->file >= 0) handover_send(&device->remote->ticket, origin->file);
+    // Our folders are no business of a worker's.
+    const char *slash = strrchr(origin->path, '/');
     struct message message = message_with_text(MESSAGE_FILE, slash ? slash + 1 : origin->path);
     const struct file_identity *identity = &origin->identity;
     message.file.number = number;

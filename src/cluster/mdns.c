@@ -4,6 +4,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "link/key.h"
+#include "worker/sandbox/sandbox.h"
 #include "worker/spawn.h"
 
 #include <ctype.h>
@@ -91,7 +92,8 @@ int announcer_main(void) {
     struct whereabouts offered;
     struct error error = {""};
     if (!descriptor_receive(FIRST_PASSED_SOCKET, &offered, sizeof offered, NULL)) return 1;
-    status result = announce(&offered, &error);
+    status result = sandbox_enter(&(struct session_config){0}, false, &error); // a session's, less the store
+    if (result == STATUS_OK) result = announce(&offered, &error);
     if (result != STATUS_OK) descriptor_send(FIRST_PASSED_SOCKET, &error, sizeof error, -1);
     _Exit(result != STATUS_OK);
 }

@@ -92,7 +92,7 @@ status key_store(const struct key *key, struct error *error) {
     struct key earlier;
     if (read_file(path, false, &earlier, error) == STATUS_OK && memcmp(&earlier, key, sizeof earlier) != 0) {
         char kept[PATH_MAX + 16];
-        snprintf(kept, sizeof kept, "%s.previous", path);
+        snprintf(kept, sizeof kept, "%s" KEY_PREVIOUS_SUFFIX, path);
         TRY(publish(&earlier, kept, true, error));
     }
     return publish(key, path, true, error);

@@ -24,6 +24,8 @@ MUST_CHECK status key_path(char path[PATH_MAX], struct error *error);
 // Makes the key on first use. Processes that race to do so all get the same one.
 MUST_CHECK status key_load(struct key *key, struct error *error);
 
+#define KEY_PREVIOUS_SUFFIX ".previous"
+
 // Replaces the stored key in one step. A different earlier one is kept beside it as key.previous.
 MUST_CHECK status key_store(const struct key *key, struct error *error);
 

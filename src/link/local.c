@@ -18,11 +18,19 @@ status local_listen(const char *name, int *socket, struct error *error) {
     return STATUS_SYSTEM;
 }
 
-status local_connect(const char *name, int *socket, struct error *error) {
+int local_dial(const char *name) {
     struct sockaddr_un address;
     socklen_t size = local_address(name, &address);
-    *socket = cloexec_socket(AF_UNIX);
-    bool connected = *socket >= 0 && !connect(*socket, (struct sockaddr *)&address, size);
+    int socket = cloexec_socket(AF_UNIX);
+    if (socket >= 0 && connect(socket, (struct sockaddr *)&address, size)) descriptor_close(&socket);
+    return socket;
+}
+
+int (*local_dialer)(const char *name) = local_dial;
+
+status local_connect(const char *name, int *socket, struct error *error) {
+    *socket = local_dialer(name);
+    bool connected = *socket >= 0;
     if (connected && local_peer_is_same_user(*socket)) return STATUS_OK;
     descriptor_close(socket);
     return FAIL(error, STATUS_UNSUPPORTED,

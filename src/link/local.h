@@ -12,6 +12,10 @@
 MUST_CHECK status local_listen(const char *name, int *socket, struct error *error);
 MUST_CHECK status local_connect(const char *name, int *socket, struct error *error);
 
+// How local_connect() gets its socket, or -1: by local_dial(), unless a process that may not replaces that.
+extern int (*local_dialer)(const char *name);
+int local_dial(const char *name);
+
 bool local_peer_is_same_user(int socket);
 
 // Zeroed memory that can be passed as a descriptor, and that neither end can shrink under the other.

@@ -50,6 +50,17 @@ struct shelf_path entry_path(const struct shelf *shelf, const struct digest *dig
     return path;
 }
 
+static int entry_open(const struct shelf *shelf, const struct digest *digest) {
+    return open(entry_path(shelf, digest).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
+
+// Beside the entry: before Linux 5.19, a confined session cannot move a file to another folder.
+static struct shelf_path draft_path(const struct shelf *shelf, unsigned first_byte) {
+    struct shelf_path path;
+    snprintf(path.text, sizeof path.text, "%s/%02x/" DRAFT_NAME, shelf->path, first_byte);
+    return path;
+}
+
 // SHA-256 would notice damage too, but on many processors more slowly than a disk reads. The checksum covers
 // the entry's name, so a sound file under the wrong name is damaged.
 static void checksum_start(XXH3_state_t *state, const struct digest *digest, const uint8_t *header) {
@@ -76,7 +87,7 @@ static bool read_checked(int file, const struct digest *digest, uint8_t *bytes, 
 
 enum entry_state entry_read(const struct shelf *shelf, const struct digest *digest, uint8_t *bytes,
                             size_t size) {
-    int file = open(entry_path(shelf, digest).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int file = entry_open(shelf, digest);
     if (file < 0) return ENTRY_MISSING;
     file_read_ahead(file, ENTRY_HEADER_BYTES + size);
     bool sound = read_checked(file, digest, bytes, size);
@@ -88,12 +99,15 @@ enum entry_state entry_read(const struct shelf *shelf, const struct digest *dige
 bool entry_touch(const struct shelf *shelf, const struct digest *digest) {
     struct timespec times[2] = {{.tv_nsec = UTIME_OMIT}};
     clock_gettime(CLOCK_REALTIME, &times[1]);
-    struct shelf_path path = entry_path(shelf, digest);
-    return utimensat(AT_FDCWD, path.text, times, 0) == 0 || access(path.text, F_OK) == 0;
+    int file = entry_open(shelf, digest);
+    if (file < 0) return false;
+    futimens(file, times);
+    close(file);
+    return true;
 }
 
 void entry_label(const struct shelf *shelf, const struct digest *digest, char label[LABEL_BYTES]) {
-    int file = open(entry_path(shelf, digest).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int file = entry_open(shelf, digest);
     if (file < 0 || !descriptor_read_at(file, label, LABEL_BYTES, AT_LABEL)) label[0] = '\0';
     label[LABEL_BYTES - 1] = '\0';
     descriptor_close(&file);
@@ -112,9 +126,9 @@ status entry_write(const struct shelf *shelf, const struct digest *digest, const
     XXH3_64bits_update(&state, bytes, size);
     store_fixed(header + AT_CHECKSUM, XXH3_64bits_digest(&state), 8);
 
-    struct shelf_path draft = shelf_file(shelf, DRAFT_NAME);
+    struct shelf_path draft = draft_path(shelf, digest->bytes[0]);
     struct shelf_path path = entry_path(shelf, digest);
-    entry_remove_draft(shelf);
+    unlink(draft.text);
     int file =
         make_parent_folders(path.text) ? open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600) : -1;
     bool written = file >= 0 && descriptor_write_at(file, header, sizeof header, 0) &&
@@ -125,13 +139,14 @@ status entry_write(const struct shelf *shelf, const struct digest *digest, const
     if (written) {
         entry_touch(shelf, digest);
     } else {
-        entry_remove_draft(shelf);
+        unlink(draft.text);
     }
     return written ? STATUS_OK : STATUS_SYSTEM;
 }
 
-void entry_remove_draft(const struct shelf *shelf) {
-    unlink(shelf_file(shelf, DRAFT_NAME).text);
+void shelf_remove_drafts(const struct shelf *shelf) {
+    for (unsigned first_byte = 0; first_byte <= UINT8_MAX; first_byte++)
+        unlink(draft_path(shelf, first_byte).text);
 }
 
 static int compare_use(const void *a, const void *b) {

@@ -38,8 +38,8 @@ void entry_label(const struct shelf *shelf, const struct digest *digest, char la
 MUST_CHECK status entry_write(const struct shelf *shelf, const struct digest *digest, const char *label,
                               const uint8_t *bytes, size_t size, struct error *error);
 
-// Removes what a writer that was killed left behind. Needs the store's lock.
-void entry_remove_draft(const struct shelf *shelf);
+// Removes what writers that were killed left behind. Needs the store's lock.
+void shelf_remove_drafts(const struct shelf *shelf);
 
 struct listed_entry {
     struct digest digest;

@@ -32,9 +32,26 @@ static void add_book(struct library *library, const char *path, bool indexed) {
     if (book.file >= 0) library->books[library->count++] = book;
 }
 
+// Links are followed: model hubs' caches are made of them.
+static FTS *walk_open(const char *folder) {
+    return fts_open((char *[]){(char *)folder, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
+}
+
+void library_survey(const char *folder, void (*visit)(const char *path, bool is_folder, void *context),
+                    void *context) {
+    FTS *walk = walk_open(folder);
+    if (!walk) return;
+    for (const FTSENT *found = fts_read(walk); found; found = fts_read(walk)) {
+        struct file_identity identity;
+        int file = found->fts_info == FTS_F ? model_file_open(found->fts_path, &identity) : -1;
+        if (file >= 0 || found->fts_info == FTS_D) visit(found->fts_path, file < 0, context);
+        descriptor_close(&file);
+    }
+    fts_close(walk);
+}
+
 struct library *library_open(const char *folder, uint64_t file_size) {
-    // Links are followed: model hubs' caches are made of them.
-    FTS *walk = fts_open((char *[]){(char *)folder, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
+    FTS *walk = walk_open(folder);
     if (!walk) return NULL;
     struct library *library = alloc_zeroed(1, sizeof *library);
     for (const FTSENT *found = fts_read(walk); found && library->count < MAX_BOOKS; found = fts_read(walk)) {

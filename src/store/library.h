@@ -10,6 +10,10 @@ struct library;
 // are looked up by their tensor's name. NULL if there is none.
 struct library *library_open(const char *folder, uint64_t file_size);
 
+// Calls `visit` with every folder and GGUF file that library_open() would look at.
+void library_survey(const char *folder, void (*visit)(const char *path, bool is_folder, void *context),
+                    void *context);
+
 // Safe from several threads.
 bool library_read(struct library *library, const struct piece *piece, uint8_t *bytes);
 

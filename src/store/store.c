@@ -25,6 +25,7 @@ void store_close(struct store *store) {
 }
 
 static void recount(struct store *store, struct ledger *ledger) {
+    shelf_remove_drafts(&store->options->shelf);
     shelf_list(&store->options->shelf, &store->victims);
     store->next_victim = 0;
     ledger->used_bytes = 0;
@@ -125,7 +126,6 @@ status store_trim(struct store *store, bool to_nothing, struct store_usage *usag
     struct ledger ledger = {.file = -1};
     status result = ledger_open(store, &ledger, error);
     if (result == STATUS_OK) {
-        entry_remove_draft(&store->options->shelf);
         recount(store, &ledger);
         usage->cap_bytes = cap_now(store, &ledger);
         bool trimmed = evict(store, &ledger, to_nothing ? 0 : usage->cap_bytes, NEVER_NS);

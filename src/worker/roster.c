@@ -7,6 +7,7 @@
 #include "link/address.h"
 #include "link/handshake.h"
 #include "link/key.h"
+#include "worker/sandbox/switchboard.h"
 #include "worker/spawn.h"
 
 #include <openssl/crypto.h>
@@ -110,6 +111,7 @@ static status start_session(struct roster *roster, const struct address *client,
         descriptor_send(socket, config, sizeof *config, stock_line);
         free(config);
         descriptor_set_nonblocking(socket); // a frozen session must not hold up the others
+        switchboard_serve(socket);
         budget_open_account(&roster->budget, &member->account, member->child.process);
         roster->members[member->place] = member;
         roster->started_count++;

@@ -2,6 +2,7 @@
 #include "base/descriptor.h"
 #include "base/host.h"
 #include "base/log.h"
+#include "link/handover.h"
 #include "link/handshake.h"
 #include "link/key.h"
 #include "link/rdma/lanes.h"
@@ -13,6 +14,7 @@
 #include "worker/peers.h"
 #include "worker/probe.h"
 #include "worker/pulls.h"
+#include "worker/sandbox/sandbox.h"
 #include "worker/session.h"
 #include "worker/spawn.h"
 #include "worker/stock_session.h"
@@ -127,6 +129,10 @@ static void serve(struct visitor *visitor) {
         make_way();
         return;
     }
+    if (preamble->purpose == PURPOSE_FILE) {
+        handover_receive(visitor->socket);
+        return;
+    }
     bool from_peer = preamble->purpose == PURPOSE_PEER;
     struct key key = session.config.key;
     if (from_peer) key = key_for_peer(&session.config.key, preamble->rank, preamble->attempt);
@@ -169,10 +175,14 @@ int session_main(void) {
     host_name_process("caravan-session");
     struct error error;
     int stock_line = -1;
-    if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, &stock_line) ||
+    if (!descriptor_receive(CONNECTION_SOCKET, &session.config, sizeof session.config, &stock_line)) {
+        log_line("a session must be started by `caravan worker`");
+        return 1;
+    }
+    if (sandbox_enter(&session.config, stock_line >= 0, &error) != STATUS_OK ||
         deadline_from_environment(&session.patience_ns, &error) != STATUS_OK ||
         hub_create(&session.hub, &error) != STATUS_OK) {
-        log_line("a session must be started by `caravan worker`");
+        log_line("%s", error.text);
         return 1;
     }
     session.client_name = address_format(&session.config.client);

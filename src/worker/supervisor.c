@@ -15,6 +15,7 @@
 #include "worker/inquiry.h"
 #include "worker/metrics.h"
 #include "worker/probe.h"
+#include "worker/sandbox/sandbox.h"
 #include "worker/stock_door.h"
 
 #include <errno.h>
@@ -188,6 +189,7 @@ static void print_devices(const struct worker_options *options, bool trusted) {
         printf("\n");
     }
     print_storage(&options->storage);
+    if (sandbox_shortfall()) printf("  sandbox: %s\n", sandbox_shortfall());
     if (options->stock_clients) stock_door_print();
     if (trusted) printf("  trusted fabric: RDMA is not encrypted if the other end agrees\n");
 }
@@ -224,6 +226,7 @@ status supervisor_run(const struct worker_options *options, struct error *error)
     TRY(discovery_from_environment(&discoverable, error));
     TRY(deadline_from_environment(&(int64_t){0}, error)); // for the sessions
     TRY(key_load(&key, error));
+    TRY(sandbox_prepare(options, error));
     signal(SIGCHLD, SIG_DFL);
     TRY(probe_run(options->devices, description, error));
     TRY(probe_check_budget(options, description, error));

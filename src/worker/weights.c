@@ -3,11 +3,11 @@
 #include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/log.h"
+#include "link/handover.h"
 #include "worker/session.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #define MAX_READERS 8
@@ -30,13 +30,12 @@ static void origin_close(struct origin *origin) {
     *origin = (struct origin){.same_file = -1};
 }
 
-// Through shared memory the client is our own user on our own machine, so it may name a path.
-static int open_same_file(const char *path, const struct message *command) {
+static int claim_same_file(const struct message *command) {
     struct file_identity theirs = {command->file.device, command->file.inode, command->file.size,
                                    command->file.modified_ns, command->file.changed_ns};
-    struct file_identity ours;
-    int file = session.client_is_local ? model_file_open(path, &ours) : -1;
-    if (file >= 0 && !file_identity_equal(&ours, &theirs)) descriptor_close(&file);
+    int file = handover_claim(theirs.device, theirs.inode);
+    struct file_identity ours = file_identity_of(file);
+    if (!file_identity_equal(&ours, &theirs)) descriptor_close(&file);
     return file;
 }
 
@@ -47,11 +46,8 @@ status weights_note_file(struct weights *weights, const struct message *command,
     struct origin *origin = &weights->origins[command->file.number];
     origin_close(origin);
     origin->known = true;
-    char path[PATH_MAX];
-    message_text(command, path, sizeof path);
-    const char *slash = strrchr(path, '/');
-    snprintf(origin->label, sizeof origin->label, "%.*s", LABEL_BYTES - 1, slash ? slash + 1 : path);
-    origin->same_file = open_same_file(path, command);
+    message_text(command, origin->label, sizeof origin->label);
+    origin->same_file = claim_same_file(command);
     const struct storage *storage = &session.config.storage;
     if (!session.client_is_local && *storage->models)
         origin->library = library_open(storage->models, command->file.size);

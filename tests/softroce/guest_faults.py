@@ -50,10 +50,15 @@ def cpu_seconds(pid):
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
 
+def keep_ledger(lab):
+    """A confined session could not write in it."""
+    lab.env |= {"APPLE_RULES_LEDGER": lab.folder / "ledger", "CARAVAN_SANDBOX": "off"}
+    return lab.env["APPLE_RULES_LEDGER"]
+
+
 def test_restarts_leave_nothing_behind(lab, unused_fabric):
     """Under Apple's rules, since there it is the program that must release everything."""
-    ledger = lab.folder / "ledger"
-    lab.env["APPLE_RULES_LEDGER"] = ledger
+    ledger = keep_ledger(lab)
     lab.env["CARAVAN_TRANSPORT"] = "rdma"
 
     def visit(worker):
@@ -109,7 +114,7 @@ def test_a_session_ends_with_its_killed_client(lab):
 
 @pytest.mark.parametrize("victim", ["client", "session"])
 def test_a_signal_tears_down_in_order(lab, victim):
-    ledger = lab.env["APPLE_RULES_LEDGER"] = lab.folder / "ledger"
+    ledger = keep_ledger(lab)
     worker = B.worker(lab, apple=True, env=SHORT if victim == "client" else None)
     client = connect(lab, worker, apple=True)
     assert ledger.read_text().count("+") == ledger.read_text().count("-") + 2

@@ -14,7 +14,9 @@ set_target_properties(mock-gpu drain-log PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${C
 if(LINUX)
   add_library(faulty-disk MODULE faulty_disk.c)
   target_link_libraries(faulty-disk PRIVATE ggml_api)
-  set_target_properties(faulty-disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_library(trespasser MODULE trespasser.c)
+  target_link_libraries(trespasser PRIVATE ggml_api)
+  set_target_properties(faulty-disk trespasser PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
 add_library(other-ggml MODULE other_ggml.c)

@@ -34,7 +34,7 @@ class Store:
         return self.lab.worker("--cache-dir", self.folder, *arguments, env=TCP | (env or {}), **options)
 
     def entries(self):
-        return sorted(self.folder.glob("weights-v1/??/*"))
+        return sorted(self.folder.glob("weights-v1/??/[0-9a-f]*"))
 
     def size(self):
         return sum(entry.stat().st_size for entry in self.entries())
