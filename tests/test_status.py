@@ -58,6 +58,8 @@ def test_devices_sessions_and_links_are_shown_even_while_a_session_is_frozen(lab
         (busy.address, idle.address, "tcp"),
     ]
 
+    assert status_of(lab, [idle, busy], env=TCP)["links"][2]["transport"] == "tcp"
+
     text = lab.caravan("status", "--rpc", address_list([busy, idle])).output
     assert "CPU      100 of 300 MiB allocated" in text
     assert f"session  100 MiB for 127.0.0.1, process {process}" in text

@@ -5,6 +5,8 @@
 
 #include <stdlib.h>
 
+#define MAX_RUNNING 48
+
 struct errand {
     struct errands *errands;
     void (*run)(void *argument);
@@ -26,6 +28,7 @@ void errands_start(struct errands *errands, void (*run)(void *argument), void *a
     struct errand *errand = alloc_resized(NULL, sizeof *errand);
     *errand = (struct errand){errands, run, argument};
     pthread_mutex_lock(&errands->lock);
+    while (errands->running == MAX_RUNNING) pthread_cond_wait(&errands->finished, &errands->lock);
     errands->running++;
     pthread_mutex_unlock(&errands->lock);
     thread_start(run_errand, errand);

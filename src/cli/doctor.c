@@ -3,7 +3,6 @@
 #include "cluster/diagnosis.h"
 #include "cluster/launch.h"
 #include "cluster/links.h"
-#include "link/handshake.h"
 #include "link/key.h"
 #include "worker/report.h"
 
@@ -37,9 +36,7 @@ static bool examine_this_machine(void) {
     }
     struct key key;
     char path[PATH_MAX];
-    enum transport transport = TRANSPORT_AUTO;
-    bool ready = key_path(path, &error) == STATUS_OK && key_load(&key, &error) == STATUS_OK &&
-                 transport_from_environment(&transport, &error) == STATUS_OK;
+    bool ready = key_path(path, &error) == STATUS_OK && key_load(&key, &error) == STATUS_OK;
     say(ready ? FINE : PROBLEM, "%s%s", ready ? "the key is in " : "", ready ? path : error.text);
     return ready;
 }

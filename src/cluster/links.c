@@ -14,17 +14,18 @@
 struct trial {
     const struct contact *from; // NULL for this machine
     const struct contact *to;
+    enum transport transport;
     json_t *outcome;
 };
 
-static json_t *check_from_here(const struct contact *to) {
+static json_t *check_from_here(const struct contact *to, enum transport transport) {
     struct whereabouts target = to->description.whereabouts;
     target.addresses[0] = to->reached;
     target.address_count = 1;
-    return link_check(&target);
+    return link_check(&target, transport);
 }
 
-static json_t *check_between(const struct contact *from, const struct contact *to) {
+static json_t *check_between(const struct contact *from, const struct contact *to, enum transport transport) {
     struct whereabouts target = to->description.whereabouts;
     whereabouts_add_reached(&target, &to->reached);
     struct control control = {0};
@@ -33,7 +34,7 @@ static json_t *check_between(const struct contact *from, const struct contact *t
     json_t *outcome = NULL;
     if (control_open(&control, &from->reached, from->key, clock_now_ns() + CONTROL_TIMEOUT_NS, &description,
                      &error) != STATUS_OK ||
-        inquiry_link_check(control.link, &target, &outcome, &error) != STATUS_OK) {
+        inquiry_link_check(control.link, &target, transport, &outcome, &error) != STATUS_OK) {
         outcome = json_pack("{so}", "error", json_text(error.text));
     }
     control_close(&control);
@@ -42,17 +43,18 @@ static json_t *check_between(const struct contact *from, const struct contact *t
 
 static void try_link(void *argument) {
     struct trial *trial = argument;
-    trial->outcome = trial->from ? check_between(trial->from, trial->to) : check_from_here(trial->to);
+    trial->outcome = trial->from ? check_between(trial->from, trial->to, trial->transport)
+                                 : check_from_here(trial->to, trial->transport);
     json_t *failure = json_object_get(trial->outcome, "error");
     if (!failure || !trial->from) return;
-    json_t *reverse = check_between(trial->to, trial->from);
+    json_t *reverse = check_between(trial->to, trial->from, trial->transport);
     if (json_object_get(reverse, "error")) {
         json_decref(reverse);
         return;
     }
     json_object_set(reverse, "one_way", failure);
     json_decref(trial->outcome);
-    *trial = (struct trial){trial->to, trial->from, reverse};
+    *trial = (struct trial){trial->to, trial->from, trial->transport, reverse};
 }
 
 static json_t *name_of(const struct contact *contact) {
@@ -71,7 +73,7 @@ json_t *links_check(const struct survey *survey) {
     struct errands errands = ERRANDS_INITIALIZER;
     for (size_t from = 0; from < end_count; from++) {
         for (size_t to = from + 1; to < end_count; to++) {
-            trials[count] = (struct trial){ends[from], ends[to], NULL};
+            trials[count] = (struct trial){ends[from], ends[to], survey->transport, NULL};
             errands_start(&errands, try_link, &trials[count++]);
         }
     }

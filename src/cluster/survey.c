@@ -19,6 +19,9 @@
 // Room for one lost packet, on a connection's first, which costs a second.
 #define ANSWER_TIMEOUT_NS (2500 * MILLISECOND_NS)
 
+// Looking a name up can take seconds by itself.
+#define NAME_TIMEOUT_NS (10 * SECOND_NS)
+
 // For a browser that hangs. It normally ends far sooner.
 #define BROWSER_TIMEOUT_NS (10 * SECOND_NS)
 
@@ -33,7 +36,8 @@ static bool is_this_machine(const struct contact *contact) {
 }
 
 static status interview(struct contact *contact, struct control *control, struct error *error) {
-    TRY(control_open(control, &contact->address, contact->key, clock_now_ns() + ANSWER_TIMEOUT_NS,
+    int64_t timeout_ns = address_is_numeric(&contact->address) ? ANSWER_TIMEOUT_NS : NAME_TIMEOUT_NS;
+    TRY(control_open(control, &contact->address, contact->key, clock_now_ns() + timeout_ns,
                      &contact->description, error));
     int64_t deadline_ns = clock_now_ns() + ANSWER_TIMEOUT_NS;
     TRY(inquiry_report(control->link, deadline_ns, &contact->report, error));
@@ -118,6 +122,9 @@ static bool is_better(const struct contact *later, const struct contact *earlier
     if (answered(later) != answered(earlier)) return answered(later);
     if (earlier->origin != ORIGIN_MDNS) return false;
     if (!*later->reached.host != !*earlier->reached.host) return *later->reached.host;
+    // Anyone can announce a relay that leads to a real worker.
+    if (offers(later, &later->address) != offers(earlier, &earlier->address))
+        return offers(later, &later->address);
     if (answered(later) && is_notably_slower(later, earlier)) return false;
     if (answered(later) && is_notably_slower(earlier, later)) return true;
     return address_compare(&later->address, &earlier->address) < 0;
@@ -204,6 +211,7 @@ static status call_named(const char *named, struct survey *survey, struct errand
 }
 
 status survey_take(const char *named, struct survey *survey, struct error *error) {
+    TRY(transport_from_environment(&survey->transport, error));
     struct errands errands = ERRANDS_INITIALIZER;
     status result =
         named ? call_named(named, survey, &errands, error) : call_unnamed(survey, &errands, error);

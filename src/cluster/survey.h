@@ -3,6 +3,7 @@
 
 #include "cluster/hosts.h"
 #include "cluster/mdns.h"
+#include "link/handshake.h"
 
 #include <jansson.h>
 
@@ -32,6 +33,7 @@ enum browsing { BROWSING_NOT_NEEDED, BROWSING_OFF, BROWSING_NO_INTERFACE, BROWSI
 // Starts zeroed.
 struct survey {
     struct key key;
+    enum transport transport;
     struct hosts hosts;
     enum browsing browsing;
     size_t sighting_count;

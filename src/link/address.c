@@ -123,6 +123,10 @@ static struct host_number number_of(const struct address *address) {
     return number;
 }
 
+bool address_is_numeric(const struct address *address) {
+    return number_of(address).version;
+}
+
 bool address_is_loopback(const struct address *address) {
     struct host_number number = number_of(address);
     return number.version == 4 ? number.bytes[0] == 127 : memcmp(number.bytes, &in6addr_loopback, 16) == 0;

@@ -27,6 +27,7 @@ bool address_equal(const struct address *a, const struct address *b);
 bool address_from_socket(const struct sockaddr *socket_address, struct address *address);
 
 // These look at numeric hosts, and resolve no names.
+bool address_is_numeric(const struct address *address);
 bool address_is_loopback(const struct address *address);
 bool address_is_own(const struct address *address);
 

@@ -9,8 +9,10 @@
 
 enum topic { TOPIC_ECHO, TOPIC_REPORT, TOPIC_LINK };
 
+// A busy machine delays some echoes, and the first may wait for the other end to finish setting the link up.
+#define MIN_ECHOES 4
 #define MAX_ECHOES 16
-#define ECHOING_NS (20 * MILLISECOND_NS)
+#define ECHOING_NS (50 * MILLISECOND_NS)
 
 // Above the longest that link_check() takes.
 #define LINK_CHECK_NS ((2 * PEER_DIAL_SECONDS + UPGRADE_SECONDS + 2) * SECOND_NS)
@@ -42,8 +44,7 @@ status inquiry_round_trip(struct link *link, int64_t deadline_ns, int64_t *round
                           struct error *error) {
     int64_t last_start_ns = clock_now_ns() + ECHOING_NS;
     *round_trip_ns = NEVER_NS;
-    // The first may wait for the other end to finish setting the link up.
-    for (int i = 0; i < 2 || (i < MAX_ECHOES && clock_now_ns() < last_start_ns); i++) {
+    for (int i = 0; i < MIN_ECHOES || (i < MAX_ECHOES && clock_now_ns() < last_start_ns); i++) {
         int64_t sent_ns = clock_now_ns();
         TRY(ask(link, TOPIC_ECHO, &(struct writer){0}, deadline_ns, NULL, error));
         int64_t taken_ns = clock_now_ns() - sent_ns;
@@ -52,15 +53,15 @@ status inquiry_round_trip(struct link *link, int64_t deadline_ns, int64_t *round
     return STATUS_OK;
 }
 
-static status check(const struct whereabouts *target, struct link **link, json_t **outcome,
-                    struct error *error) {
+static status check(const struct whereabouts *target, enum transport transport, struct link **link,
+                    json_t **outcome, struct error *error) {
     struct key key;
     struct dial dial = {.whereabouts = target,
                         .preamble = {.purpose = PURPOSE_CHECK},
                         .key = &key,
+                        .transport = transport,
                         .deadline_ns = clock_now_ns() + PEER_DIAL_SECONDS * SECOND_NS};
     TRY(key_load(&key, error));
-    TRY(transport_from_environment(&dial.transport, error));
     TRY(handshake_dial(&dial, link, error));
     int64_t round_trip_ns = 0;
     TRY(inquiry_round_trip(*link, clock_now_ns() + PEER_DIAL_SECONDS * SECOND_NS, &round_trip_ns, error));
@@ -73,20 +74,21 @@ static status check(const struct whereabouts *target, struct link **link, json_t
     return STATUS_OK;
 }
 
-json_t *link_check(const struct whereabouts *target) {
+json_t *link_check(const struct whereabouts *target, enum transport transport) {
     struct link *link = NULL;
     json_t *outcome = NULL;
     struct error error;
-    if (check(target, &link, &outcome, &error) != STATUS_OK) {
+    if (check(target, transport, &link, &outcome, &error) != STATUS_OK) {
         outcome = json_pack("{so}", "error", json_text(error.text));
     }
     link_close(link);
     return outcome;
 }
 
-status inquiry_link_check(struct link *link, const struct whereabouts *target, json_t **outcome,
-                          struct error *error) {
+status inquiry_link_check(struct link *link, const struct whereabouts *target, enum transport transport,
+                          json_t **outcome, struct error *error) {
     struct writer payload = {0};
+    write_varint(&payload, transport);
     ticket_encode(&(struct ticket){.whereabouts = *target}, &payload);
     status result = ask(link, TOPIC_LINK, &payload, clock_now_ns() + LINK_CHECK_NS, outcome, error);
     writer_free(&payload);
@@ -99,9 +101,12 @@ static status answer(struct link *link, const struct message *message, struct er
     }
     json_t *facts = message->inquiry.topic == TOPIC_REPORT ? report_make() : NULL;
     if (message->inquiry.topic == TOPIC_LINK) {
+        struct reader reader = {.at = message->payload, .left = message->payload_size};
+        enum transport transport = (enum transport)read_at_most(&reader, TRANSPORT_COUNT - 1);
+        if (reader.failed) return FAIL(error, STATUS_INVALID, "malformed inquiry");
         struct ticket ticket;
-        TRY(ticket_decode(message->payload, message->payload_size, &ticket, error));
-        facts = link_check(&ticket.whereabouts);
+        TRY(ticket_decode(reader.at, reader.left, &ticket, error));
+        facts = link_check(&ticket.whereabouts, transport);
     }
     char *text = facts ? json_dumps(facts, JSON_COMPACT) : NULL;
     json_decref(facts);

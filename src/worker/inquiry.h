@@ -20,8 +20,8 @@ MUST_CHECK status inquiry_round_trip(struct link *link, int64_t deadline_ns, int
 
 // Links to a worker as a session would, over whatever transport results. Returns an object with `transport`,
 // `round_trip_us` and, on TCP, `not_rdma` and `rdma_hardware`; or with `error`.
-json_t *link_check(const struct whereabouts *target);
+json_t *link_check(const struct whereabouts *target, enum transport transport);
 
 // Has the worker at the other end do link_check().
-MUST_CHECK status inquiry_link_check(struct link *link, const struct whereabouts *target, json_t **outcome,
-                                     struct error *error);
+MUST_CHECK status inquiry_link_check(struct link *link, const struct whereabouts *target,
+                                     enum transport transport, json_t **outcome, struct error *error);
