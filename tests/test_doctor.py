@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.lab import address_list
 from tests.support.lan import DISCOVERY, announced_worker, caravan_on, make_lan
-from tests.support.privileged import make_network, worker_on
+from tests.support.privileged import make_network, private_mount, worker_on
 from tests.support.sockets import Listener, closed_address
+from tests.test_ggml_versions import other_ggml
 
 
 def findings(result, kind):
@@ -131,6 +132,17 @@ def test_links_between_workers_and_why_they_are_not_rdma(lab):
     assert re.search(f"^{a.address} to {c.address}: .*serves both ways", findings(result, "note")[-1])
     assert re.search(f"{c.address} to {a.address}: tcp", result.output)
     assert "not RDMA: here, libnone.so cannot be loaded; install rdma-core" in result.output
+
+
+def test_another_ggml_and_a_store_that_cannot_be_written_are_noted(lab):
+    read_only = private_mount(lab.folder / "disk", "ro")
+    env = other_ggml(lacks="q8_0")
+    worker = lab.worker("--cache-dir", lab.folder / "disk", env=env, prefix=read_only)
+    result = lab.caravan("doctor", "--rpc", worker.address)
+    assert_problems(result)
+    versions, _, store = findings(result, "note")
+    assert re.search(r"another ggml .*it lacks: q8_0 . .*build Caravan there", versions)
+    assert re.search("cannot write in .*disk.* . .*--cache-dir", store)
 
 
 def test_a_transport_that_cannot_be_had(lab):

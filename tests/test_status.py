@@ -14,6 +14,8 @@ from tests.support.lab import TCP, address_list
 from tests.support.privileged import make_network, worker_on
 from tests.support.sockets import closed_address
 from tests.support.stepper import Stepper
+from tests.test_devices import MOCK_GPU
+from tools.hit_rates import hit_rates
 from tools.process import poll
 
 MIB = 1 << 20
@@ -119,6 +121,20 @@ def test_metrics_are_on_loopback_and_count_what_happens(lab):
     assert poll(lambda: scrape(worker)["caravan_sessions_crashed_total"].value == 1)
     with pytest.raises(urllib.error.HTTPError, match="404"):
         fetch(metrics_url(worker).replace("/metrics", "/key"), timeout=30)
+
+
+def test_a_gpu_s_budget_is_shown_and_its_counts_outlast_the_session(lab, small):
+    worker = lab.worker("--metrics", 0, "--vram-budget", "64M", device="Mock0", env=MOCK_GPU)
+    client = Stepper(lab, [worker]).begin(small("moe"))
+    client.recite(small("moe"))
+    assert 0 < scrape(worker)["caravan_vram_held_bytes"].value <= 64 * MIB
+    client.end()
+    client.leave()
+    worker.await_no_sessions()
+    rates, samples = hit_rates(worker.log())[-1], scrape(worker)
+    assert samples["caravan_expert_choices_total"].value == rates.choices > 0
+    text = lab.caravan("status", "--rpc", worker.address).output
+    assert f"0 of 64 MiB on the GPU, which had {rates.hits:.0%} of the chosen experts" in text
 
 
 def test_metrics_stay_on_loopback_when_the_worker_does_not(lab):

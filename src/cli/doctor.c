@@ -64,7 +64,6 @@ static void examine_versions(const struct contact *worker, const char *name) {
             CARAVAN_VERSION);
         say(FIX, "install the same release on both machines, and restart the worker");
     }
-    if (strcmp(worker->description.ggml_version, ggml_version()) == 0) return;
     const struct vocabulary *known = &worker->description.vocabulary;
     struct error lacks = {""};
     for (int op = 0; op < GGML_OP_COUNT; op++) {
@@ -75,11 +74,13 @@ static void examine_versions(const struct contact *worker, const char *name) {
         if (known->types[type] != WORD_UNKNOWN || !type_exists((uint64_t)type)) continue;
         error_format(&lacks, "%s %s", lacks.text, ggml_type_name((enum ggml_type)type));
     }
-    say(NOTE, "%s has ggml %s, and this machine %s; %s%s", name, worker->description.ggml_version,
-        ggml_version(),
-        *lacks.text ? "it cannot run a model that needs any of:" : "it has all of our ops and types",
-        lacks.text);
-    if (*lacks.text) say(FIX, "build Caravan there against the llama.cpp that this machine has");
+    if (known->is_same_build && !*lacks.text) return;
+    say(NOTE,
+        "%s has another ggml (%s, and %s here), so a model that needs what only one has is slow or "
+        "refused%s%s",
+        name, worker->description.ggml_version, ggml_version(), *lacks.text ? "; it lacks:" : "", lacks.text);
+    say(FIX, "build Caravan %s against the other machine's llama.cpp, with `make LLAMA_CPP=DIR`",
+        known->version_order > 0 ? "here" : "there");
 }
 
 static void examine_worker(const struct contact *worker, const char *name) {

@@ -60,6 +60,24 @@ static void print_age(const json_t *object) {
     }
 }
 
+static void print_device(const json_t *device) {
+    printf("  %-8s %lld of %lld MiB allocated", json_text_at(device, "name"),
+           mib_at(device, "allocated_bytes"), mib_at(device, "total_bytes"));
+    bool has_budget = json_number_at(device, "vram_budget_bytes");
+    if (has_budget) printf(" in RAM");
+    if (json_is_integer(json_object_get(device, "free_bytes")))
+        printf(", %lld free", mib_at(device, "free_bytes"));
+    printf("; %s\n", json_text_at(device, "description"));
+    if (!has_budget) return;
+    printf("  %-8s %lld of %lld MiB on the GPU", "", mib_at(device, "vram_held_bytes"),
+           mib_at(device, "vram_budget_bytes"));
+    double choices = (double)json_number_at(device, "expert_choices");
+    if (choices > 0)
+        printf(", which had %.0f%% of the chosen experts",
+               100 * (double)json_number_at(device, "expert_hits") / choices);
+    printf("\n");
+}
+
 static void print_worker(const json_t *worker) {
     const char *error = json_text_at(worker, "error");
     const char *name = json_text_at(worker, *error ? "announced_as" : "host");
@@ -74,13 +92,7 @@ static void print_worker(const json_t *worker) {
     printf("\n");
     size_t i = 0;
     const json_t *item = NULL;
-    json_array_foreach(json_object_get(worker, "devices"), i, item) {
-        printf("  %-8s %lld of %lld MiB allocated", json_text_at(item, "name"),
-               mib_at(item, "allocated_bytes"), mib_at(item, "total_bytes"));
-        if (json_is_integer(json_object_get(item, "free_bytes")))
-            printf(", %lld free", mib_at(item, "free_bytes"));
-        printf("; %s\n", json_text_at(item, "description"));
-    }
+    json_array_foreach(json_object_get(worker, "devices"), i, item) print_device(item);
     const json_t *store = json_object_get(worker, "store");
     if (json_is_object(store)) {
         printf("  %-8s %lld of %lld MiB used\n", "store", mib_at(store, "used_bytes"),

@@ -111,11 +111,18 @@ void budget_mark_leaving(struct budget *budget, struct account *account) {
     pthread_mutex_unlock(&budget->lock);
 }
 
+static void add_counts(struct expert_counts *sum, struct expert_counts counts) {
+    sum->choices += counts.choices;
+    sum->hits += counts.hits;
+    sum->loads += counts.loads;
+}
+
 void budget_close_account(struct budget *budget, struct account *account) {
     pthread_mutex_lock(&budget->lock);
     struct account **place = &budget->accounts;
     while (*place != account) place = &(*place)->next;
     *place = account->next;
+    for (size_t i = 0; i < MAX_DEVICES; i++) add_counts(&budget->past_counts[i], account->vram[i].counts);
     pthread_cond_broadcast(&budget->settled);
     pthread_mutex_unlock(&budget->lock);
 }
@@ -123,9 +130,13 @@ void budget_close_account(struct budget *budget, struct account *account) {
 struct budget_standing budget_read(struct budget *budget, size_t device) {
     pthread_mutex_lock(&budget->lock);
     struct lease_answer memory = standing(budget, device);
-    struct budget_standing result = {.free_bytes = memory.free_bytes, .total_bytes = memory.total_bytes};
+    struct budget_standing result = {.free_bytes = memory.free_bytes,
+                                     .total_bytes = memory.total_bytes,
+                                     .counts = budget->past_counts[device]};
     for (const struct account *account = budget->accounts; account; account = account->next) {
         result.leased_bytes += account->leased_bytes[device];
+        result.vram_held_bytes += account->vram[device].held_bytes;
+        add_counts(&result.counts, account->vram[device].counts);
     }
     pthread_mutex_unlock(&budget->lock);
     return result;

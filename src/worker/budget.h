@@ -23,6 +23,7 @@ struct budget {
     uint64_t limit_bytes;
     uint64_t vram_budget_bytes; // if not 0, the buffers of GPUs are leased from RAM too
     struct account *accounts;
+    struct expert_counts past_counts[MAX_DEVICES]; // of closed accounts
 };
 
 // What a session and its supervisor, two copies of one program, say about memory.
@@ -54,6 +55,8 @@ struct budget_standing {
     uint64_t leased_bytes;
     uint64_t free_bytes; // as in a lease_answer
     uint64_t total_bytes;
+    uint64_t vram_held_bytes; // these two only under --vram-budget
+    struct expert_counts counts;
 };
 
 // These never wait for a session. The second adds up all devices.

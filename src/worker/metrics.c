@@ -27,7 +27,12 @@ static const struct metric {
     {"connections_cut_total", IN_TOTALS, "connections_cut", "Unauthenticated connections cut to make room."},
     {"device_capacity_bytes", IN_DEVICES, "total_bytes", "A device's memory, within --mem."},
     {"device_allocated_bytes", IN_DEVICES, "allocated_bytes", "Memory that sessions hold on a device."},
-    {"device_free_bytes", IN_DEVICES, "free_bytes", "Memory that a CPU device can still give."},
+    {"device_free_bytes", IN_DEVICES, "free_bytes", "RAM that a device can still give."},
+    {"vram_budget_bytes", IN_DEVICES, "vram_budget_bytes", "A GPU's --vram-budget."},
+    {"vram_held_bytes", IN_DEVICES, "vram_held_bytes", "The part of that budget in use."},
+    {"expert_choices_total", IN_DEVICES, "expert_choices", "Choices of an expert, for a token in a layer."},
+    {"expert_hits_total", IN_DEVICES, "expert_hits", "Those that the GPU computed."},
+    {"expert_loads_total", IN_DEVICES, "expert_loads", "Experts copied to the GPU."},
     {"store_used_bytes", IN_STORE, "used_bytes", "Size of the weight store."},
     {"store_cap_bytes", IN_STORE, "cap_bytes", "Most that the weight store may hold."},
 };
@@ -65,7 +70,7 @@ static void write_page(FILE *page, const json_t *report) {
                               json_object_get(report, "devices")};
     for (const struct metric *metric = metrics; metric < metrics + COUNT_OF(metrics); metric++) {
         fprintf(page, "# HELP caravan_%s %s\n# TYPE caravan_%s %s\n", metric->name, metric->help,
-                metric->name, metric->place == IN_TOTALS ? "counter" : "gauge");
+                metric->name, strstr(metric->name, "_total") ? "counter" : "gauge");
         const json_t *place = places[metric->place];
         write_sample(page, metric, place, 0);
         for (size_t i = 0; i < json_array_size(place); i++)

@@ -33,19 +33,31 @@ static json_t *seconds_since(int64_t then_ns) {
     return json_integer((clock_now_ns() - then_ns) / SECOND_NS);
 }
 
-// Other programs may hold part of a GPU, and only a process that opens it can ask.
+// Other programs may hold part of a GPU, and only a process that opens it can ask what is free. Under a
+// budget its buffers are in RAM, as a CPU's are.
+static json_t *report_device(size_t index) {
+    const struct device_description *device = &supervisor.description.devices[index];
+    struct budget_standing memory = budget_read(&supervisor.roster.budget, index);
+    uint64_t budget_bytes = device->is_cpu ? 0 : supervisor.options->experts.vram_budget_bytes;
+    json_t *facts =
+        json_pack("{so so ss so so so}", "name", json_text(device->name), "description",
+                  json_text(device->description), "kind", device->is_cpu ? "cpu" : "gpu", "total_bytes",
+                  count(budget_bytes ? memory.total_bytes : MIN(memory.total_bytes, device->total_bytes)),
+                  "allocated_bytes", count(memory.leased_bytes), "free_bytes",
+                  device->is_cpu || budget_bytes ? count(memory.free_bytes) : json_null());
+    if (!budget_bytes) return facts;
+    json_object_update_new(facts,
+                           json_pack("{so so so so so}", "vram_budget_bytes", count(budget_bytes),
+                                     "vram_held_bytes", count(memory.vram_held_bytes), "expert_choices",
+                                     count(memory.counts.choices), "expert_hits", count(memory.counts.hits),
+                                     "expert_loads", count(memory.counts.loads)));
+    return facts;
+}
+
 static json_t *report_devices(void) {
     json_t *devices = json_array();
-    for (size_t i = 0; i < supervisor.description.device_count; i++) {
-        const struct device_description *device = &supervisor.description.devices[i];
-        struct budget_standing memory = budget_read(&supervisor.roster.budget, i);
-        json_array_append_new(devices, json_pack("{so so ss so so so}", "name", json_text(device->name),
-                                                 "description", json_text(device->description), "kind",
-                                                 device->is_cpu ? "cpu" : "gpu", "total_bytes",
-                                                 count(MIN(memory.total_bytes, device->total_bytes)),
-                                                 "allocated_bytes", count(memory.leased_bytes), "free_bytes",
-                                                 device->is_cpu ? count(memory.free_bytes) : json_null()));
-    }
+    for (size_t i = 0; i < supervisor.description.device_count; i++)
+        json_array_append_new(devices, report_device(i));
     return devices;
 }
 
