@@ -16,7 +16,9 @@ struct command {
 extern const struct command cache_command;
 extern const struct command doctor_command;
 extern const struct command key_command;
+extern const struct command plan_command;
 extern const struct command run_command;
+extern const struct command serve_command;
 extern const struct command status_command;
 extern const struct command worker_command;
 

@@ -3,14 +3,16 @@
 #include "base/log.h"
 #include "cli/command.h"
 #include "cluster/mdns.h"
+#include "cluster/measurements.h"
 #include "worker/announcement.h"
 #include "worker/worker.h"
 
 #include <stdio.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&worker_command, &run_command, &status_command,
-                                                 &doctor_command, &key_command, &cache_command};
+static const struct command *const commands[] = {&worker_command, &serve_command,  &plan_command,
+                                                 &run_command,    &status_command, &doctor_command,
+                                                 &key_command,    &cache_command};
 
 static void print_usage(FILE *stream) {
     fputs("usage: caravan COMMAND [OPTION..]\n\nRuns one language model across several machines.\n\n",
@@ -56,6 +58,7 @@ int main(int count, char **arguments) {
     if (count == 2 && strcmp(arguments[1], ROLE_SESSION) == 0) return session_main();
     if (count == 2 && strcmp(arguments[1], ROLE_ANNOUNCER) == 0) return announcer_main();
     if (count == 2 && strcmp(arguments[1], ROLE_BROWSER) == 0) return browser_main();
+    if (count == 2 && strcmp(arguments[1], ROLE_MEASURE) == 0) return measurements_main();
     struct error error;
     status result = dispatch(count - 1, arguments + 1, &error);
     if (result == STATUS_OK && fflush(stdout)) result = FAIL(&error, STATUS_SYSTEM, "cannot write to stdout");

@@ -1,6 +1,7 @@
 #include "client/failure.h"
 
 #include "base/log.h"
+#include "base/plugin_extras.h"
 #include "link/rdma/teardown.h"
 
 #include <stdio.h>
@@ -21,7 +22,7 @@ void failure_end_program(void) {
     if (ftrylockfile(stdout) == 0) fflush(stdout);
     if (cluster.hub) hub_halt(cluster.hub);
     teardown_before_exit();
-    _Exit(1);
+    _Exit(getenv(LOSS_VARIABLE) ? LOSS_STATUS : 1);
 }
 
 static void ggml_aborted(const char *text) {
@@ -49,6 +50,7 @@ void failure_raise_locked(const struct remote *remote, const char *cause) {
         hub_detach(cluster.hub, other->channel);
         other->channel = NULL;
     }
+    if (getenv(LOSS_VARIABLE)) failure_end_program();
     hub_notify(cluster.hub);
 }
 

@@ -4,6 +4,7 @@
 #include "base/parse.h"
 #include "client/backend.h"
 #include "client/buffer.h"
+#include "client/extras.h"
 #include "client/failure.h"
 #include "client/sessions.h"
 #include "client/sums.h"
@@ -38,6 +39,7 @@ static void *registry_function(ggml_backend_reg_t registry, const char *name) {
     if (strcmp(name, "ggml_backend_comm_init") == 0) return (void *)sums_open;
     if (strcmp(name, "ggml_backend_comm_free") == 0) return (void *)sums_close;
     if (strcmp(name, "ggml_backend_comm_allreduce_tensor") == 0) return (void *)sums_add_up;
+    if (strcmp(name, TRANSPORT_FUNCTION) == 0) return (void *)extras_name_transport;
     return NULL;
 }
 
@@ -132,6 +134,7 @@ static status set_up(struct error *error) {
 static void set_up_or_end(void) {
     struct error error;
     failure_prepare();
+    extras_prepare();
     if (set_up(&error) == STATUS_OK) return;
     log_line("%s", error.text);
     failure_end_program();
