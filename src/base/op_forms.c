@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 struct form {
@@ -105,11 +106,13 @@ static const struct {
 
 typedef struct ggml_tensor *tensor_pointer;
 
+#define WITH_STATE_COUNT "/2"
+
 // The two recurrent ops were changed to take a count of states to keep, which their constructors' types show.
 #define REVISION_OF(constructor, ...)                                                                        \
     _Generic(&(constructor),                                                                                 \
         tensor_pointer (*)(struct ggml_context *, __VA_ARGS__): "",                                          \
-        tensor_pointer (*)(struct ggml_context *, __VA_ARGS__, int64_t): "/2",                               \
+        tensor_pointer (*)(struct ggml_context *, __VA_ARGS__, int64_t): WITH_STATE_COUNT,                   \
         default: "/later")
 #define SIX_TENSORS                                                                                          \
     tensor_pointer, tensor_pointer, tensor_pointer, tensor_pointer, tensor_pointer, tensor_pointer
@@ -130,16 +133,55 @@ static bool fits(const struct ggml_tensor *node, struct form form) {
     return true;
 }
 
-bool op_has_known_form(const struct ggml_tensor *node) {
-    return (unsigned)node->op < GGML_OP_COUNT && !*op_revision(node->op) && fits(node, forms[node->op]);
+static bool takes_state_count(enum ggml_op op) {
+    return strcmp(op_revision(op), WITH_STATE_COUNT) == 0;
 }
 
-bool op_has_common_form(const struct ggml_tensor *node) {
-    if ((unsigned)node->op >= GGML_OP_COUNT) return false;
-    struct form form = forms[node->op];
-    if (strcmp(op_revision(node->op), "/2") == 0) form.parameters++;
-    for (size_t i = 0; i < COUNT_OF(later_forms) && !form.sources; i++) {
-        if (strcmp(later_forms[i].name, ggml_op_name(node->op)) == 0) form = later_forms[i].form;
+static struct form form_of(enum ggml_op op) {
+    for (size_t i = 0; i < COUNT_OF(later_forms) && !forms[op].sources; i++) {
+        if (strcmp(later_forms[i].name, ggml_op_name(op)) == 0) return later_forms[i].form;
     }
+    return (struct form){forms[op].sources, forms[op].parameters + takes_state_count(op)};
+}
+
+// Keeping one state reads and writes the same bytes as before there was a count.
+bool op_has_known_form(const struct ggml_tensor *node) {
+    return (unsigned)node->op < GGML_OP_COUNT && fits(node, form_of(node->op)) &&
+           (!*op_revision(node->op) || (takes_state_count(node->op) && node->op_params[0] == 1));
+}
+
+// The CPU backend of ggml 0.12 claims these ops for other operands too, and then aborts or computes nonsense.
+static bool has_early_operands(const struct ggml_tensor *node) {
+    const struct ggml_tensor *first = node->src[0];
+    switch (node->op) {
+    case GGML_OP_CONV_2D_DW:
+    case GGML_OP_FILL:
+    case GGML_OP_SET_ROWS:
+        return first->type == GGML_TYPE_F32;
+    case GGML_OP_CONCAT:
+        return !ggml_is_quantized(node->type);
+    case GGML_OP_L2_NORM:
+    case GGML_OP_NORM:
+        return first->nb[0] == sizeof(float);
+    case GGML_OP_IM2COL:
+    case GGML_OP_IM2COL_3D:
+        return node->type != GGML_TYPE_F16 || first->type == GGML_TYPE_F16;
+    default:
+        return true;
+    }
+}
+
+bool op_suits_version(const struct ggml_tensor *node, uint64_t version) {
+    if ((unsigned)node->op >= GGML_OP_COUNT) return false;
+    struct form form = form_of(node->op);
+    if (version < version_number("0.21.0")) return fits(node, form) && has_early_operands(node);
+    form.parameters += node->op == GGML_OP_ROPE || node->op == GGML_OP_ROPE_BACK; // the offset
     return fits(node, form);
+}
+
+uint64_t version_number(const char *text) {
+    uint64_t number = 0;
+    char *rest = (char *)text;
+    for (int part = 0; part < 3; part++) number = number << 16 | strtoul(rest + (*rest == '.'), &rest, 10);
+    return number;
 }

@@ -4,11 +4,15 @@
 
 #include <ggml.h>
 
-// Whether the node means what it would in ggml 0.12, which is what Caravan's own kernels compute.
+// Whether the node computes what its op did at first: in ggml 0.12, or when it came. Caravan's kernels do
+// that.
 bool op_has_known_form(const struct ggml_tensor *node);
 
-// Whether the node means the same in every ggml that has its op, in this revision.
-bool op_has_common_form(const struct ggml_tensor *node);
+// Whether an older ggml that has the node's op, in this revision, is known to compute the node as ours does.
+bool op_suits_version(const struct ggml_tensor *node, uint64_t version);
+
+// MAJOR.MINOR.PATCH as one number, which keeps their order.
+uint64_t version_number(const char *text);
 
 // Empty unless this ggml has changed the op's meaning; then a mark that differs for each meaning.
 const char *op_revision(enum ggml_op op);

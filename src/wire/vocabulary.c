@@ -4,7 +4,6 @@
 #include "base/op_forms.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define NAME_BYTES 64
@@ -37,16 +36,8 @@ static void name_of(enum list list, int number, char name[NAME_BYTES]) {
     }
 }
 
-// MAJOR.MINOR.PATCH as one number, which keeps their order.
-static uint64_t version_number(void) {
-    uint64_t number = 0;
-    char *rest = (char *)ggml_version();
-    for (int part = 0; part < 3; part++) number = number << 16 | strtoul(rest + (*rest == '.'), &rest, 10);
-    return number;
-}
-
 void vocabulary_write(struct writer *writer) {
-    write_varint(writer, version_number());
+    write_varint(writer, version_number(ggml_version()));
     write_text(writer, ggml_commit());
     for (enum list list = 0; list < LIST_COUNT; list++) {
         write_varint(writer, (uint64_t)list_lengths[list]);
@@ -75,10 +66,11 @@ static void list_read(struct reader *reader, enum list list, int16_t *translatio
 }
 
 void vocabulary_read(struct reader *reader, struct vocabulary *vocabulary) {
-    uint64_t version = read_varint(reader);
+    uint64_t ours = version_number(ggml_version());
+    vocabulary->version = read_varint(reader);
     char commit[NAME_BYTES];
     read_text(reader, commit, sizeof commit);
-    vocabulary->version_order = (version > version_number()) - (version < version_number());
+    vocabulary->version_order = (vocabulary->version > ours) - (vocabulary->version < ours);
     vocabulary->is_same_build = !vocabulary->version_order && strcmp(commit, ggml_commit()) == 0;
     list_read(reader, LIST_TYPES, vocabulary->types);
     list_read(reader, LIST_OPS, vocabulary->ops);
@@ -104,7 +96,7 @@ int vocabulary_op(const struct vocabulary *vocabulary, const struct ggml_tensor 
         if (parameters[0] == WORD_UNKNOWN) return WORD_UNKNOWN;
     }
     // An older ggml ignores a parameter or a source that it has not heard of.
-    bool is_understood =
-        vocabulary->is_same_build || vocabulary->version_order > 0 || op_has_common_form(node);
+    bool is_understood = vocabulary->is_same_build || vocabulary->version_order > 0 ||
+                         op_suits_version(node, vocabulary->version);
     return is_understood ? translate(vocabulary->ops, LIST_OPS, (int)node->op) : WORD_UNKNOWN;
 }

@@ -14,7 +14,8 @@ struct vocabulary {
     int16_t ops[GGML_OP_COUNT];
     int16_t unary_ops[GGML_UNARY_OP_COUNT];
     int16_t glu_ops[GGML_GLU_OP_COUNT];
-    int version_order; // negative if the worker's ggml is older than ours, positive if it is newer
+    uint64_t version;  // of the worker's ggml, as version_number() gives it
+    int version_order; // negative if that is older than ours, positive if it is newer
     bool is_same_build;
 };
 

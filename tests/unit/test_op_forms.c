@@ -45,7 +45,7 @@ static void test_the_fullest_nodes_are_known(void) {
         ggml_permute(context, values, 3, 0, 2, 1),
     };
     for (size_t i = 0; i < COUNT_OF(nodes); i++) {
-        CHECK_THAT(op_has_known_form(nodes[i]) && op_has_common_form(nodes[i]), "%s",
+        CHECK_THAT(op_has_known_form(nodes[i]) && op_suits_version(nodes[i], version_number("0.12.0")), "%s",
                    ggml_op_name(nodes[i]->op));
     }
 }
@@ -63,6 +63,7 @@ static void test_a_later_form_goes_only_to_a_ggml_that_is_no_older(void) {
     struct ggml_tensor *with_source = rope();
     with_source->src[3] = with_source->src[0];
     int32_t parameters[COUNT_OF(with_source->op_params)];
+    worker.version = version_number("0.12.0");
     for (int order = -1; order <= 1; order++) {
         worker.version_order = order;
         worker.is_same_build = false;
@@ -83,10 +84,25 @@ static void test_a_later_form_goes_only_to_a_ggml_that_is_no_older(void) {
     CHECK(vocabulary_type(&worker, GGML_TYPE_COUNT) == WORD_UNKNOWN);
 }
 
+static void test_what_came_by_0_21_suits_no_earlier_version(void) {
+    struct ggml_tensor *with_offset = rope();
+    with_offset->op_params[ROPE_OFFSET_SLOT] = 2;
+    struct ggml_tensor *blocks = tensor(GGML_TYPE_Q8_0, 32, 2, 1);
+    struct ggml_tensor *halves = ggml_fill(context, tensor(GGML_TYPE_F32, 8, 1, 1), 1);
+    halves->type = halves->src[0]->type = GGML_TYPE_F16;
+    const struct ggml_tensor *nodes[] = {with_offset, ggml_concat(context, blocks, blocks, 0), halves};
+    for (size_t i = 0; i < COUNT_OF(nodes); i++) {
+        CHECK(!op_suits_version(nodes[i], version_number("0.20.2")));
+        CHECK(op_suits_version(nodes[i], version_number("0.21.0")));
+        CHECK(op_suits_version(nodes[i], version_number("1.0.0")));
+    }
+}
+
 int main(void) {
     context = ggml_init((struct ggml_init_params){.mem_size = MIB, .no_alloc = true});
     test_the_fullest_nodes_are_known();
     test_a_later_form_goes_only_to_a_ggml_that_is_no_older();
+    test_what_came_by_0_21_suits_no_earlier_version();
     ggml_free(context);
     return 0;
 }
