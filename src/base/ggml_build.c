@@ -32,15 +32,19 @@ static status check_identity(struct error *error) {
     return FAIL(error, STATUS_UNSUPPORTED, "it is from commit %s, not %s", ggml_commit(), OWN_GGML_COMMIT);
 }
 
+static const char *remedy(const char *library) {
+    if (*OWN_LLAMA_CPP && strstr(library, OWN_LLAMA_CPP "/") == library) {
+        return "run `make LLAMA_CPP='" OWN_LLAMA_CPP
+               "'` in Caravan's source folder, and `make install` if it was installed";
+    }
+    return "name programs without their folder, and keep that library off the loader's path, to use "
+           "Caravan's llama.cpp; or build Caravan for this one with `make LLAMA_CPP=DIR`";
+}
+
 status ggml_build_check(struct error *error) {
     if (check_identity(error) == STATUS_OK && ggml_abi_check(error) == STATUS_OK) return STATUS_OK;
     Dl_info library = {.dli_fname = "the loaded ggml"};
     dladdr((const void *)ggml_version, &library);
     return FAIL(error, STATUS_UNSUPPORTED, "%s is not what Caravan was built for: %s; %s", library.dli_fname,
-                error->text,
-                *OWN_LLAMA_CPP
-                    ? "run `make LLAMA_CPP='" OWN_LLAMA_CPP "'` in Caravan's source folder, and `make "
-                      "install` if it was installed"
-                    : "start the program with `caravan run`, by name, to use the llama.cpp that came "
-                      "with Caravan, or build Caravan for yours with `make LLAMA_CPP=DIR`");
+                error->text, remedy(library.dli_fname));
 }
