@@ -6,6 +6,7 @@ Hit rates do not depend on the kind of GPU, so the default is the tests' mock of
 import argparse
 import json
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from bench.table import print_table
 from tools import granite
 from tools.hit_rates import HitRate, hit_rates
 from tools.models import model as named_model
-from tools.process import listening_address, running
+from tools.process import listening_address, poll, running
 from tools.programs import BUILD_DIR, CARAVAN
 from tools.traffic import DEBUG
 
@@ -28,10 +29,11 @@ SUBJECTS = {
     "German": "Erkläre ausführlich auf Deutsch, wie die Hanse entstand und warum sie unterging.",
     "sums": "Work out 347 * 86, 9125 / 25, 58 * 913 and 7.5% of 2640, showing every step of the arithmetic.",
 }
-ANSWER_TOKENS = 256
+ANSWER_TOKENS = 192
+LOAD_SECONDS = 600
 
 # A worker logs its counts ten times a second.
-SETTLE_SECONDS = 1
+SETTLE_SECONDS = 0.5
 
 
 def _chat(port: int, question: str) -> None:
@@ -44,8 +46,10 @@ def _chat(port: int, question: str) -> None:
     with closing(HTTPConnection(HOST, port)) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(request))
         answer = connection.getresponse()
-        if answer.status != 200:
-            raise RuntimeError(answer.read().decode())
+        body = answer.read().decode()
+    if answer.status != 200:
+        raise RuntimeError(body)
+    print(f"  {json.loads(body)['choices'][0]['message']['content'][:100]!r}", file=sys.stderr)
 
 
 def _total(parts: Sequence[HitRate]) -> HitRate:
@@ -65,10 +69,11 @@ def _measure(model: Path, device: str, options: Sequence[str]) -> list[HitRate]:
             serving(command, env | mock | DEBUG, listening_address) as worker,
             running([CARAVAN, "run", "--rpc", worker.address, "--", *server, model], env) as client,
         ):
+            poll(lambda: "is listening on" in client.log() or client.popen.poll() is not None, LOAD_SECONDS)
             port = int(client.await_log(r"is listening on \S+:(\d+)\s")[1])
+            time.sleep(SETTLE_SECONDS)
             rates = []
             for question in SUBJECTS.values():
-                time.sleep(SETTLE_SECONDS)
                 seen = len(hit_rates(worker.process.log()))
                 _chat(port, question)
                 time.sleep(SETTLE_SECONDS)

@@ -184,7 +184,7 @@ static void compare(uint64_t *seed, enum build build, int64_t tokens, int favour
             total += expected[i] * expected[i];
         }
         CHECK_THAT(total > 0 && wrong < 2e-3 * total,
-                   "build %d with %d tokens: choice %zu is off by %g of %g", build, (int)tokens, row / width,
+                   "build %d with %d tokens: the row at %zu is off by %g of %g", build, (int)tokens, row,
                    wrong, total);
     }
     free(actual);
@@ -233,6 +233,7 @@ static const char *await_log(FILE *log, const char *text) {
             fputs(line, stderr);
             if (strstr(line, text)) return strstr(line, text) + strlen(text);
         } else {
+            CHECK(!ferror(log));
             clearerr(log);
             usleep(1000);
         }

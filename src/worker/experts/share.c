@@ -38,6 +38,7 @@ static struct draft draft_share(const struct block *block, const struct bank *ba
     if (!has_one_row)
         input = ggml_reshape_3d(context, ggml_get_rows(context, input, draft.rows), width, 1, count);
     struct ggml_tensor *made[MAX_BLOCK_NODES] = {0};
+    struct ggml_tensor *last = NULL;
     for (int i = 0; i < block->node_count; i++) {
         const struct ggml_tensor *node = block->nodes[i];
         if (node->op == GGML_OP_VIEW) {
@@ -46,7 +47,7 @@ static struct draft draft_share(const struct block *block, const struct bank *ba
                                    (uintptr_t)node->data - (uintptr_t)node->src[0]->data);
             continue;
         }
-        struct ggml_tensor *copy = made[i] =
+        struct ggml_tensor *copy = last = made[i] =
             ggml_new_tensor_3d(context, GGML_TYPE_F32, node->ne[0], slots, tokens);
         copy->op = node->op;
         memcpy(copy->op_params, node->op_params, sizeof copy->op_params);
@@ -58,13 +59,13 @@ static struct draft draft_share(const struct block *block, const struct bank *ba
             copy->src[0] = stack_for(bank, is_gpu, node->src[0]);
             if (!copy->src[1]) copy->src[1] = input;
             copy->src[2] = draft.ids;
-            draft.result = copy;
         } else if (node->op == GGML_OP_ADD_ID) {
             copy->src[1] = stack_for(bank, is_gpu, node->src[1]);
             copy->src[2] = draft.ids;
         }
     }
-    ggml_build_forward_expand(draft.share.graph, draft.result);
+    ggml_build_forward_expand(draft.share.graph, last);
+    draft.result = ggml_graph_node(draft.share.graph, -1);
     return draft;
 }
 
