@@ -46,15 +46,6 @@ struct offerer {
 // By rank and file number. Only the device's offering thread uses them.
 static struct acquaintance acquaintances[MAX_DEVICES][MAX_MODEL_FILES];
 
-// The rows of `extent` that start `done_bytes` into it and fill at most `limit` bytes; or part of one row.
-static struct extent extent_part(struct extent extent, uint64_t done_bytes, uint64_t limit) {
-    uint64_t row = done_bytes / extent.size;
-    uint64_t column = done_bytes % extent.size;
-    uint64_t count = column ? 1 : MIN(MAX(limit / extent.size, 1), extent.count - row);
-    return (struct extent){extent.offset + row * extent.stride + column, MIN(extent.size - column, limit),
-                           count, count > 1 ? extent.stride : 0};
-}
-
 // With `uploads_lock`. A batch has one origin, which is introduced just before it.
 static struct batch *cut_batch(struct offerer *offerer, uint64_t limit_bytes) {
     struct uploads *uploads = &offerer->device->uploads;

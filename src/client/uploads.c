@@ -70,17 +70,27 @@ static struct upload *upload_new(struct remote_device *device, const struct ggml
 }
 
 static void queue_copies(struct remote_device *device, const struct ggml_tensor *tensor, const uint8_t *data,
-                         struct extent target, bool is_whole) {
-    for (uint64_t done = 0; done < target.size && !cluster.failed; done += PIECE_BYTES) {
-        size_t size = MIN(target.size - done, PIECE_BYTES);
-        struct upload *upload = upload_new(device, tensor, origins_for_memory(),
-                                           (struct extent){target.offset + done, size, 1, 0},
-                                           is_whole && done + size == target.size);
+                         struct extent source, struct extent target, bool is_whole) {
+    for (uint64_t done = 0; done < extent_bytes(target) && !cluster.failed;) {
+        struct extent part = extent_part(target, done, PIECE_BYTES);
+        struct extent rows = extent_part(source, done, PIECE_BYTES);
+        done += extent_bytes(part);
+        struct upload *upload =
+            upload_new(device, tensor, origins_for_memory(), part, is_whole && done == extent_bytes(target));
         upload->source.offset -= location_of(tensor, 0).offset;
         memcpy(upload->tensor, tensor->name, sizeof upload->tensor - 1);
-        upload->bytes = memcpy(alloc_resized(NULL, size), data + done, size);
+        upload->bytes = alloc_resized(NULL, extent_bytes(part));
+        for (uint64_t row = 0; row < rows.count; row++)
+            memcpy(upload->bytes + row * rows.size, data + rows.offset + row * rows.stride, rows.size);
         queue(device, upload);
     }
+}
+
+// GGUF's convention. No cache or input has such a name, and the scheduler's copies end in a number.
+static bool is_named_as_weights(const struct ggml_tensor *tensor) {
+    const char *suffix = strrchr(tensor->name, '.');
+    return tensor->op == GGML_OP_NONE && suffix &&
+           (strcmp(suffix, ".weight") == 0 || strcmp(suffix, ".bias") == 0);
 }
 
 bool uploads_take(struct remote_device *device, const struct ggml_tensor *tensor, const uint8_t *data,
@@ -95,14 +105,14 @@ bool uploads_take(struct remote_device *device, const struct ggml_tensor *tensor
     if (!tensor->buffer || cluster.failed ||
         (target.count > 1 && MIN(target.stride, host_stride) < target.size))
         return false;
-    // Under tensor split no buffer is marked, so there weights are known by coming from a model file. Looking
-    // that up is too slow for the inputs of every token, which go to buffers that graphs have used.
+    // Under tensor split no buffer is marked, so there weights are known by their file or their name. Looking
+    // the file up is too slow for the inputs of every token, which go to buffers that graphs have used.
     bool is_marked = tensor->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
     bool may_be_unmarked = tensor->buffer->usage == GGML_BACKEND_BUFFER_USAGE_ANY &&
                            !handle_set_has(&device->graphed_handles, buffer);
     struct extent source = {0, target.size, target.count, target.count > 1 ? host_stride : 0};
     struct origin *origin = is_marked || may_be_unmarked ? origins_for_mapping(data, &source) : NULL;
-    if (!origin && (!is_marked || target.count > 1)) return false;
+    if (!origin && !is_marked && !(may_be_unmarked && is_named_as_weights(tensor))) return false;
     loading = true;
     progress_expect(device->rank, buffer, tensor->buffer->size, extent_bytes(target));
     bool is_whole = !tensor->view_src && extent_bytes(target) == ggml_nbytes(tensor);
@@ -111,7 +121,7 @@ bool uploads_take(struct remote_device *device, const struct ggml_tensor *tensor
         upload->source = source;
         queue(device, upload);
     } else {
-        queue_copies(device, tensor, data, target, is_whole);
+        queue_copies(device, tensor, data, source, target, is_whole);
     }
     return true;
 }

@@ -2,6 +2,7 @@
 // or of one device's slice of it. The same weights are always cut the same way.
 #pragma once
 
+#include "base/alloc.h"
 #include "wire/message.h"
 
 #include <ggml.h>
@@ -31,6 +32,15 @@ static inline uint64_t extent_bytes(struct extent extent) {
 // From its first byte to its last.
 static inline uint64_t extent_span(struct extent extent) {
     return (extent.count - 1) * extent.stride + extent.size;
+}
+
+// The rows of `extent` that start `done_bytes` into it and fill at most `limit` bytes; or part of one row.
+static inline struct extent extent_part(struct extent extent, uint64_t done_bytes, uint64_t limit) {
+    uint64_t row = done_bytes / extent.size;
+    uint64_t column = done_bytes % extent.size;
+    uint64_t count = column ? 1 : MIN(MAX(limit / extent.size, 1), extent.count - row);
+    return (struct extent){extent.offset + row * extent.stride + column, MIN(extent.size - column, limit),
+                           count, count > 1 ? extent.stride : 0};
 }
 
 struct piece {
