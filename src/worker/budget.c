@@ -85,7 +85,7 @@ struct lease_answer budget_lease(struct budget *budget, struct account *account,
     if (request.device >= budget->description->device_count) return answer;
     pthread_mutex_lock(&budget->lock);
     if (request.about_vram) {
-        answer.vram = settle_vram(budget, account, request);
+        answer = (struct lease_answer){.granted = true, .vram = settle_vram(budget, account, request)};
     } else if (request.change_bytes < 0) {
         uint64_t *leased = &account->leased_bytes[request.device];
         *leased = less(*leased, -(uint64_t)request.change_bytes);

@@ -32,6 +32,9 @@ struct lease_request {
     int64_t change_bytes; // 0 only asks
     bool about_vram;      // under --vram-budget, in place of a change
     struct vram_claim vram;
+    // Unanswered, in place of all that: it is about to end; or it holds nothing, and stays only to store
+    // weights.
+    enum lease_notice { NOTICE_NONE, NOTICE_LEAVING, NOTICE_EMPTIED } notice;
 };
 
 struct lease_answer {

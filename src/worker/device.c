@@ -11,6 +11,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+struct device *open_devices_by_index[MAX_DEVICES];
+
 ggml_backend_t device_open_cpu_backend(void) {
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     ggml_backend_t backend = ggml_backend_dev_init(cpu, NULL);
@@ -25,6 +27,7 @@ status device_open(struct device *device, size_t index, struct error *error) {
     const struct device_description *description = &session.config.devices[index];
     *device = (struct device){.index = index, .description = description};
     pthread_mutex_init(&device->lock, NULL);
+    open_devices_by_index[index] = device;
     device->handle = ggml_backend_dev_by_name(description->name);
     if (!device->handle) return FAIL(error, STATUS_SYSTEM, "device %s has gone", description->name);
     device->buffer_type = ggml_backend_dev_buffer_type(device->handle);
@@ -38,6 +41,22 @@ status device_open(struct device *device, size_t index, struct error *error) {
     if (!device->backend) return FAIL(error, STATUS_SYSTEM, "cannot open device %s", description->name);
     bool has_budget = !description->is_cpu && session.config.experts.vram_budget_bytes;
     return has_budget ? tiers_open(device, &device->tiers, error) : STATUS_OK;
+}
+
+void device_close(struct device *device) {
+    device->is_closed = true;
+    if (device->tiers)
+        vram_release(&device->tiers->vram, VRAM_NEEDED, device->tiers->gpu_bench,
+                     device->tiers->gpu_bench_bytes);
+    ggml_backend_free(device->backend);
+}
+
+bool device_keeps_ram(const struct device *device) {
+    return device->description->is_cpu || device->tiers;
+}
+
+struct engine *device_engine(const struct device *device) {
+    return device->tiers ? device->tiers->engine : device->engine;
 }
 
 uint64_t device_new_graph_uid(void) {
@@ -71,6 +90,23 @@ void *host_pages_map_huge(size_t size) {
     return map_pages(NULL, size, true);
 }
 
+void host_pages_unmap(struct engine *engine, void *pages, size_t size) {
+    if (engine) engine_forget(engine, pages, size);
+    munmap(pages, size);
+}
+
+void host_rows_read(struct engine *engine, const uint8_t *pages, struct extent rows, uint8_t *bytes) {
+    if (rows.stride == rows.size) rows = (struct extent){rows.offset, extent_bytes(rows), 1, 0};
+    for (size_t i = 0; i < rows.count; i++) {
+        const uint8_t *row = pages + rows.offset + i * rows.stride;
+        if (engine) {
+            engine_read(engine, row, rows.size, bytes + i * rows.size);
+        } else {
+            memcpy(bytes + i * rows.size, row, rows.size);
+        }
+    }
+}
+
 void host_pages_clear(uint8_t *address, size_t size) {
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
     size_t head = MIN(-(uintptr_t)address % page_bytes, size);
@@ -88,15 +124,16 @@ ggml_backend_buffer_t device_new_gpu_buffer(const struct device *device, size_t 
 }
 
 static ggml_backend_buffer_t new_buffer(struct device *device, size_t size) {
-    if (device->tiers) return tiered_buffer_new(device->tiers, size);
-    if (!device->description->is_cpu) return device_new_gpu_buffer(device, size);
+    if (!device_keeps_ram(device)) return device_new_gpu_buffer(device, size);
     void *pages = host_pages_map_huge(size);
-    return pages ? ggml_backend_cpu_buffer_from_ptr(pages, size) : NULL;
+    if (!pages) return NULL;
+    return device->tiers ? tiered_buffer_new(device->tiers, pages, size)
+                         : ggml_backend_cpu_buffer_from_ptr(pages, size);
 }
 
 struct lease_answer device_memory(struct device *device) {
     struct lease_answer memory = session_lease(device->index, 0);
-    if (device->description->is_cpu || device->tiers) return memory;
+    if (device_keeps_ram(device)) return memory;
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     ggml_backend_dev_memory(device->handle, &free_bytes, &total_bytes);
@@ -118,7 +155,7 @@ status device_allocate(struct device *device, uint64_t handle, uint64_t size, st
         device->holdings = alloc_resized(device->holdings, 2 * handle * sizeof *device->holdings);
         while (table->count < 2 * handle) table->buffers[table->count++] = NULL;
     }
-    device->holdings[handle] = (struct holding){size, clock_wall_ns()};
+    device->holdings[handle] = (struct holding){.leased_bytes = size, .allocated_ns = clock_wall_ns()};
     *answer = session_lease(device->index, (int64_t)size);
     if (answer->granted) table->buffers[handle] = new_buffer(device, size);
     if (table->buffers[handle]) return STATUS_OK;
@@ -134,9 +171,9 @@ status device_release(struct device *device, uint64_t handle, struct error *erro
     TRY(buffer_table_find(&device->table, (struct location){handle, 0}, 0, &buffer, error));
     size_t size = device->holdings[handle].leased_bytes;
     void *base = ggml_backend_buffer_get_base(buffer);
-    if (device->engine) engine_forget(device->engine, base, size);
     ggml_backend_buffer_free(buffer);
-    if (device->description->is_cpu) munmap(base, size);
+    if (device_keeps_ram(device) && !device->holdings[handle].has_heir)
+        host_pages_unmap(device_engine(device), base, size);
     device->table.buffers[handle] = NULL;
     session_lease(device->index, -(int64_t)size);
     return STATUS_OK;
@@ -157,8 +194,7 @@ status device_region(struct device *device, struct location at, uint64_t size, s
     return STATUS_OK;
 }
 
-// ggml moves memory by tensors, so a region passes for one made of bytes.
-static struct ggml_tensor as_tensor(struct region region) {
+struct ggml_tensor region_tensor(struct region region) {
     return (struct ggml_tensor){.type = GGML_TYPE_I8,
                                 .buffer = region.buffer,
                                 .ne = {(int64_t)region.size, 1, 1, 1},
@@ -167,17 +203,17 @@ static struct ggml_tensor as_tensor(struct region region) {
 }
 
 void region_write_rows(struct region region, const void *bytes, size_t size, size_t rows, size_t stride) {
-    struct ggml_tensor tensor = as_tensor(region);
+    struct ggml_tensor tensor = region_tensor(region);
     ggml_backend_tensor_set_2d(&tensor, bytes, 0, size, rows, stride, size);
 }
 
 void region_read_rows(struct region region, void *bytes, size_t size, size_t rows, size_t stride) {
-    struct ggml_tensor tensor = as_tensor(region);
+    struct ggml_tensor tensor = region_tensor(region);
     ggml_backend_tensor_get_2d(&tensor, bytes, 0, size, rows, stride, size);
 }
 
 void region_fill(struct region region, uint8_t value) {
-    struct ggml_tensor tensor = as_tensor(region);
+    struct ggml_tensor tensor = region_tensor(region);
     if (region.size == region.buffer->size) {
         ggml_backend_buffer_clear(region.buffer, value);
     } else {
@@ -190,8 +226,8 @@ void region_copy(struct region from, struct region to) {
         memmove(to.address, from.address, from.size);
         return;
     }
-    struct ggml_tensor source = as_tensor(from);
-    struct ggml_tensor destination = as_tensor(to);
+    struct ggml_tensor source = region_tensor(from);
+    struct ggml_tensor destination = region_tensor(to);
     ggml_backend_tensor_copy(&source, &destination);
 }
 
@@ -209,14 +245,12 @@ void region_commit(struct region region) {
 }
 
 void device_peek(struct device *device, uint64_t buffer, struct extent rows, uint8_t *bytes) {
-    struct region region = {device, device->table.buffers[buffer], NULL, extent_span(rows)};
-    region.address = (uint8_t *)ggml_backend_buffer_get_base(region.buffer) + rows.offset;
-    if (!device->engine) {
+    ggml_backend_buffer_t memory = device->table.buffers[buffer];
+    uint8_t *base = ggml_backend_buffer_get_base(memory);
+    if (device->description->is_cpu) {
+        host_rows_read(device->engine, base, rows, bytes);
+    } else {
+        struct region region = {device, memory, base + rows.offset, extent_span(rows)};
         region_read_rows(region, bytes, rows.size, rows.count, rows.stride);
-        return;
-    }
-    if (rows.stride == rows.size) rows = (struct extent){rows.offset, extent_bytes(rows), 1, 0};
-    for (size_t i = 0; i < rows.count; i++) {
-        engine_read(device->engine, region.address + i * rows.stride, rows.size, bytes + i * rows.size);
     }
 }

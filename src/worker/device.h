@@ -11,6 +11,7 @@
 struct holding {
     uint64_t leased_bytes; // a backend may round its buffer up
     int64_t allocated_ns;  // by the wall clock
+    bool has_heir;         // its RAM outlasts it
 };
 
 struct device {
@@ -25,9 +26,21 @@ struct device {
     struct buffer_table table;
     struct holding *holdings; // by handle
     struct writer staging;
+    bool is_closed;
 };
 
 MUST_CHECK status device_open(struct device *device, size_t index, struct error *error);
+
+// Every device that was opened, by index; NULL for the others.
+extern struct device *open_devices_by_index[MAX_DEVICES];
+
+// Once its buffers are released, at the session's end: frees what else it has on a GPU. No graph runs
+// afterwards.
+void device_close(struct device *device);
+
+// Whether its buffers have addresses in RAM, and the engine that works on them, if any.
+bool device_keeps_ram(const struct device *device);
+struct engine *device_engine(const struct device *device);
 
 // ggml's CPU backend, with the session's thread count; NULL on failure.
 ggml_backend_t device_open_cpu_backend(void);
@@ -63,6 +76,9 @@ static inline struct region region_part(struct region region, size_t offset, siz
     return (struct region){region.device, region.buffer, region.address + offset, size};
 }
 
+// ggml moves memory by tensors, so a region passes for one made of bytes.
+struct ggml_tensor region_tensor(struct region region);
+
 // Whether `size` bytes of rows fill the region, and the host can write them there directly.
 static inline bool region_is_plain(struct region region, size_t size) {
     return region.device->description->is_cpu && region.size == size;
@@ -86,6 +102,10 @@ void device_peek(struct device *device, uint64_t buffer, struct extent rows, uin
 // Address space that costs nothing until it is touched; NULL on failure. Release it with munmap().
 void *host_pages_map(size_t size);
 void *host_pages_map_huge(size_t size);
+
+// `engine` may be NULL in these two. The second packs rows together, in the standard layout.
+void host_pages_unmap(struct engine *engine, void *pages, size_t size);
+void host_rows_read(struct engine *engine, const uint8_t *pages, struct extent rows, uint8_t *bytes);
 
 // Zeroes part of a huge mapping, and gives its pages back.
 void host_pages_clear(uint8_t *address, size_t size);

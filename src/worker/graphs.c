@@ -69,7 +69,7 @@ static status prepare(struct device *device, struct kept_graph *kept, struct err
 }
 
 static status find(struct graphs *graphs, uint64_t slot, struct kept_graph **kept, struct error *error) {
-    *kept = slot < MAX_KEPT_GRAPHS ? graphs->slots[slot] : NULL;
+    *kept = slot < MAX_KEPT_GRAPHS && !graphs->device->is_closed ? graphs->slots[slot] : NULL;
     return *kept ? STATUS_OK : FAIL(error, STATUS_INVALID, "no graph is kept in slot %" PRIu64, slot);
 }
 

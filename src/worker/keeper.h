@@ -20,9 +20,9 @@ struct keeper {
 
 void keeper_add(struct keeper *keeper, const struct piece *piece, const char *label);
 
-// Before a buffer is released: lets a quick disk catch up, briefly, and then drops what is left of that
-// buffer.
+// Before a buffer is released: what is left to store of it is set aside (remains.h).
 void keeper_release(struct keeper *keeper, uint64_t buffer);
 
-// The same brief wait, for all keepers, before the session ends. Needs no lock.
+// At the session's end, with the hub's lock and no other. If pieces are left, it releases every buffer, tells
+// the supervisor that their memory is free, and waits for the pieces to be stored.
 void keepers_finish(void);

@@ -40,7 +40,7 @@ static void *attend(void *argument) {
     struct roster *roster = member->roster;
     int socket = member->child.sockets[SOCKET_LEASES];
     struct lease_request request;
-    while (descriptor_receive(socket, &request, sizeof request, NULL)) {
+    while (descriptor_receive(socket, &request, sizeof request, NULL) && !request.notice) {
         struct lease_answer answer = budget_lease(&roster->budget, &member->account, request);
         if (!descriptor_send(socket, &answer, sizeof answer, -1)) break;
     }
@@ -48,8 +48,14 @@ static void *attend(void *argument) {
     pthread_mutex_lock(&roster->lock);
     roster->members[member->place] = NULL;
     pthread_mutex_unlock(&roster->lock);
+    bool stays = false;
+    while (descriptor_receive(socket, &request, sizeof request, NULL)) {
+        if (stays || request.notice != NOTICE_EMPTIED) continue;
+        stays = true;
+        budget_close_account(&roster->budget, &member->account);
+    }
     int wait_status = child_reap(&member->child);
-    budget_close_account(&roster->budget, &member->account);
+    if (!stays) budget_close_account(&roster->budget, &member->account);
     if (WIFSIGNALED(wait_status)) {
         roster->crashed_count++;
         log_line("the session of %s ended on signal %d%s", address_format(&member->client).text,

@@ -52,8 +52,14 @@ void session_wait(int64_t spin_until_ns) {
     if (session.failed) stop_thread();
 }
 
+void session_notify(enum lease_notice notice) {
+    struct lease_request request = {.notice = notice};
+    descriptor_send(LEASE_SOCKET, &request, sizeof request, -1);
+}
+
 void session_announce_leaving(void) {
-    shutdown(LEASE_SOCKET, SHUT_RDWR);
+    session_notify(NOTICE_LEAVING);
+    shutdown(LEASE_SOCKET, SHUT_RD);
 }
 
 void session_exit(int exit_status) {
@@ -75,7 +81,7 @@ struct lease_answer session_ask(struct lease_request request) {
         !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
         // The session or its supervisor is ending, and another thread sees to the exit. Any answer would be
         // made up.
-        if (request.change_bytes >= 0) sleep_forever();
+        if (request.change_bytes >= 0 && !request.about_vram) sleep_forever();
     }
     pthread_mutex_unlock(&lock);
     return answer;

@@ -40,6 +40,7 @@ _Noreturn void session_exit(int exit_status);
 // Unmapping a model takes a while. Told beforehand, the supervisor makes the next client wait for that
 // memory.
 void session_announce_leaving(void);
+void session_notify(enum lease_notice notice);
 
 // Without the lock.
 struct lease_answer session_ask(struct lease_request request);

@@ -20,14 +20,12 @@
 #include "worker/stock_session.h"
 
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #define CONNECTION_SOCKET (FIRST_PASSED_SOCKET + SOCKET_CONNECTIONS)
 
 static struct executor *executors[MAX_DEVICES];
-static atomic_bool client_has_left;
 
 static status start(const struct message *message, struct error *error) {
     if (message->type != MESSAGE_START ||
@@ -76,7 +74,6 @@ static status client_received(struct channel *channel, struct packet *packet, st
 }
 
 static _Noreturn void leave(int exit_status) {
-    client_has_left = true;
     session_announce_leaving();
     hub_say_goodbye(session.hub);
     keepers_finish();
@@ -202,7 +199,6 @@ int session_main(void) {
         if (socket >= 0) lobby_admit(&lobby, socket, &preamble);
     }
     // The supervisor has gone. A client that is still here must find that out at once.
-    if (client_has_left) keepers_finish();
     hub_halt(session.hub);
     session_exit(1);
 }

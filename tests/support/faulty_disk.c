@@ -1,5 +1,6 @@
 // Preloaded into a worker, to make the disk under its weight store misbehave:
 //   FAULTY_DISK_READ_MS, FAULTY_DISK_WRITE_MS   each read or write of tensor data takes this much longer
+//   FAULTY_DISK_GATE                            writes of tensor data wait while this file exists
 //   FAULTY_DISK_FATAL_WRITE                     the process is killed halfway through that write, counted
 //   from 1
 #include "store/entry.h"
@@ -35,6 +36,7 @@ EXPORTED ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset) {
     static long count;
     if (!is_tensor_data(fd, offset)) return syscall(SYS_pwrite64, fd, buf, n, offset);
     usleep((useconds_t)(1000 * setting("FAULTY_DISK_WRITE_MS")));
+    for (const char *gate = getenv("FAULTY_DISK_GATE"); gate && !access(gate, F_OK);) usleep(1000);
     bool fatal = ++count == setting("FAULTY_DISK_FATAL_WRITE");
     ssize_t written = syscall(SYS_pwrite64, fd, buf, fatal ? n / 2 : n, offset);
     if (fatal) raise(SIGKILL);

@@ -4,7 +4,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 // Bytes of a buffer that live on the GPU.
 struct stretch {
@@ -161,8 +160,6 @@ static void buffer_release(ggml_backend_buffer_t buffer) {
     tiers_log_counts(self->tiers);
     banks_forget(self->tiers, self->pages, buffer->size);
     for_each_slab(self->tiers, buffer, slab_free);
-    engine_forget(self->tiers->engine, self->pages, buffer->size);
-    munmap(self->pages, buffer->size);
     free(self->stretches);
     free(self);
 }
@@ -172,7 +169,7 @@ static const char *type_name(ggml_backend_buffer_type_t type) {
     return "tiered";
 }
 
-ggml_backend_buffer_t tiered_buffer_new(struct tiers *tiers, size_t size) {
+ggml_backend_buffer_t tiered_buffer_new(struct tiers *tiers, uint8_t *pages, size_t size) {
     static struct ggml_backend_buffer_type type = {.methods.name = type_name};
     static const struct buffer_methods methods = {.release = buffer_release,
                                                   .base = buffer_base,
@@ -180,8 +177,6 @@ ggml_backend_buffer_t tiered_buffer_new(struct tiers *tiers, size_t size) {
                                                   .write = buffer_write,
                                                   .read = buffer_read,
                                                   .clear = buffer_clear};
-    uint8_t *pages = host_pages_map_huge(size);
-    if (!pages) return NULL;
     struct tiered_buffer *self = alloc_zeroed(1, sizeof *self);
     *self = (struct tiered_buffer){.tiers = tiers, .pages = pages};
     return ggml_backend_buffer_init(&type, methods, self, size);

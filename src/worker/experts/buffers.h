@@ -21,8 +21,8 @@ static inline bool tensor_overlaps(const struct ggml_tensor *tensor, const void 
     return start < (uintptr_t)address + size && (uintptr_t)address < start + ggml_nbytes(tensor);
 }
 
-// NULL if there is no address space. ggml frees it.
-ggml_backend_buffer_t tiered_buffer_new(struct tiers *tiers, size_t size);
+// ggml frees it. The pages, from host_pages_map_huge(), remain the caller's.
+ggml_backend_buffer_t tiered_buffer_new(struct tiers *tiers, uint8_t *pages, size_t size);
 
 // Each returns false if the GPU has no room. Tensors must be disjoint, in RAM and of one buffer.
 bool tiered_buffer_lift(ggml_backend_buffer_t buffer);

@@ -14,8 +14,6 @@
 // How soon an idle session makes room for another.
 #define TEND_NS (100 * MILLISECOND_NS)
 
-static struct tiers *opened[MAX_DEVICES];
-
 void tiers_tend(struct tiers *tiers) {
     int64_t now_ns = clock_now_ns();
     if (now_ns - tiers->tended_ns < TEND_NS) return;
@@ -41,7 +39,7 @@ static void *tend_while_idle(void *argument) {
 status tiers_open(struct device *device, struct tiers **tiers, struct error *error) {
     struct engine *engine = NULL;
     TRY(engine_create(&(struct engine_options){.thread_count = session.config.thread_count}, &engine, error));
-    *tiers = opened[device->index] = alloc_zeroed(1, sizeof **tiers);
+    *tiers = alloc_zeroed(1, sizeof **tiers);
     **tiers = (struct tiers){.device = device, .engine = engine, .vram.device = device};
     thread_start(tend_while_idle, *tiers);
     return STATUS_OK;
@@ -61,6 +59,7 @@ void tiers_log_counts(struct tiers *tiers) {
 
 void tiers_log_all_counts(void) {
     for (size_t i = 0; i < MAX_DEVICES; i++) {
-        if (opened[i]) tiers_log_counts(opened[i]);
+        const struct device *device = open_devices_by_index[i];
+        if (device && device->tiers) tiers_log_counts(device->tiers);
     }
 }

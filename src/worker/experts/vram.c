@@ -19,7 +19,9 @@ static bool claim(struct vram *vram) {
     struct lease_request request = {.device = vram->device->index,
                                     .about_vram = true,
                                     .vram = {held(vram), needed, vram->wanted_bytes, vram->counts}};
-    struct vram_terms terms = session_ask(request).vram;
+    struct lease_answer answer = session_ask(request);
+    if (!answer.granted) return false; // the session is ending
+    struct vram_terms terms = answer.vram;
     if (!vram->has_looked) {
         size_t free_bytes = 0;
         size_t total_bytes = 0;
