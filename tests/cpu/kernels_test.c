@@ -13,8 +13,10 @@
 
 #define USAGE "usage: %s [--time | --emulated SET]"
 
-// Under an emulator, the one set to check, in fewer rounds.
-static const struct kernels *emulated;
+// Under an emulator only the best set is checked, in fewer rounds, and against the next best. That one is
+// checked on real processors, and shares the emulator's own faults: Bochs 2.7 rounds some floats to the wrong
+// half.
+static const struct kernels *emulated, *reference;
 
 // One call of one kernel. The same seed gives the same data to every instruction set.
 struct trial {
@@ -68,7 +70,7 @@ static void operands_open(struct operands *operands, struct trial *trial, bool s
                                          .outputs = operands->outputs,
                                          .parts = ALL_PARTS,
                                          .scratch = scratch};
-    if (trial->repeats > 1 || trial->kernels != kernels_available(0)) return;
+    if (trial->repeats > 1 || trial->kernels != reference) return;
     float *values = alloc_zeroed(depth * trial->rows, sizeof *values);
     read_values(trial->type, operands->weights, values, depth * trial->rows);
     for (int64_t r = 0; r < trial->rows; r++) {
@@ -221,7 +223,7 @@ static void trial_free(struct trial *trial) {
 
 // Between them, these rounds reach every tile of every set.
 static bool is_varied_round(int round) {
-    return round < 4 || round == 6 || round == 12 || round == 17 || round == 23;
+    return round < 4 || round == 6 || round == 12 || round == 17 || round == 23 || round == 35;
 }
 
 static bool is_checked(const struct kernels *kernels) {
@@ -247,24 +249,24 @@ static void check_subject(const struct subject *subject) {
                                   .rows = 17,
                                   .columns = 170,
                                   .repeats = 1};
-        struct trial portable = plan;
-        portable.kernels = kernels_available(0);
-        subject->try(&portable);
+        struct trial expected = plan;
+        expected.kernels = reference;
+        subject->try(&expected);
         double error =
-            portable.exact ? relative_error(portable.result, portable.exact, portable.result_count) : 0;
+            expected.exact ? relative_error(expected.result, expected.exact, expected.result_count) : 0;
         CHECK_THAT(error <= (subject->try == try_quant_product ? BYTE_ROUNDING : FLOAT_ROUNDING),
-                   "portable %s of %s, round %d: off by %g", subject->name, ggml_type_name(plan.type), round,
-                   error);
+                   "%s %s of %s, round %d: off by %g", reference->name, subject->name,
+                   ggml_type_name(plan.type), round, error);
         for (int set = 1; (plan.kernels = kernels_available(set)); set++) {
             if (!is_checked(plan.kernels)) continue;
             struct trial trial = plan;
             subject->try(&trial);
-            error = relative_error(trial.result, portable.result, trial.result_count);
+            error = relative_error(trial.result, expected.result, trial.result_count);
             CHECK_THAT(error <= FLOAT_ROUNDING, "%s %s of %s, round %d: off by %g", plan.kernels->name,
                        subject->name, ggml_type_name(plan.type), round, error);
             trial_free(&trial);
         }
-        trial_free(&portable);
+        trial_free(&expected);
     }
 }
 
@@ -290,7 +292,7 @@ static void time_subject(const struct subject *subject) {
 // Every half, and the floats on and around the ties between neighbours.
 static void check_halves(const struct float_kernels *kernels) {
     for (uint32_t bits = 0; bits <= UINT16_MAX; bits++) {
-        ggml_fp16_t half = (ggml_fp16_t)bits, rounded[4];
+        ggml_fp16_t half = (ggml_fp16_t)bits, rounded[4], wanted[4];
         float value, expected = ggml_fp16_to_fp32(half);
         kernels->to_float(&half, &value, 1);
         CHECK_THAT(value == expected || (isnan(value) && isnan(expected)), "half %#x became %g", bits, value);
@@ -298,9 +300,10 @@ static void check_halves(const struct float_kernels *kernels) {
         if ((bits & 0x7fff) == 0x7bff) tie = copysignf(65520.0f, value);
         float values[4] = {value, tie, nextafterf(tie, 0), nextafterf(tie, 2 * tie)};
         kernels->from_float(values, rounded, 4);
+        for (int i = 0; i < 4; i++) wanted[i] = ggml_fp32_to_fp16(values[i]);
+        if (emulated) reference->floats[GGML_TYPE_F16].from_float(values, wanted, 4);
         for (int i = 0; i < 4; i++) {
-            CHECK_THAT(isnan(values[i]) ? isnan(ggml_fp16_to_fp32(rounded[i]))
-                                        : rounded[i] == ggml_fp32_to_fp16(values[i]),
+            CHECK_THAT(isnan(values[i]) ? isnan(ggml_fp16_to_fp32(rounded[i])) : rounded[i] == wanted[i],
                        "%a became half %#x", values[i], rounded[i]);
         }
     }
@@ -358,13 +361,17 @@ static void for_each_subject(void (*visit)(const struct subject *subject)) {
 }
 
 int main(int argc, char **argv) {
+    reference = kernels_available(0);
     if (argc == 2 && strcmp(argv[1], "--time") == 0) {
         for_each_subject(time_subject);
         return 0;
     }
     if (argc > 1) {
         CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0, USAGE, argv[0]);
-        for (int set = 0; kernels_available(set); set++) emulated = kernels_available(set);
+        for (int set = 0; kernels_available(set); set++) {
+            emulated = kernels_available(set);
+            reference = kernels_available(MAX(set - 1, 0));
+        }
         CHECK_THAT(strcmp(emulated->name, argv[2]) == 0, "the best set here is %s", emulated->name);
     }
     for_each_subject(check_subject);
