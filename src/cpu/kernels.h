@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #define PRODUCT_MAX_COLUMNS 512
-#define PRODUCT_SCRATCH_BYTES ((size_t)128 << 10)
+#define PRODUCT_SCRATCH_BYTES ((size_t)192 << 10)
 
 // Parts [first, end) of a job cut into `count`. Which rows those are is the kernel's choice.
 struct parts {

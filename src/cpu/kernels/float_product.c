@@ -10,8 +10,12 @@
 #define TRANSPOSE_FROM_COLUMNS 10
 #define TRANSPOSE_LONG_FROM_COLUMNS 160
 #define LONG_DEPTH ((int64_t)64 * LANES)
+#define TRANSPOSED_VALUES 16384
 #define TRANSPOSED_ROWS ((int64_t)MIN(2 * WIDE_VECTORS * LANES, 64))
-#define TRANSPOSED_DEPTH ((int64_t)(PRODUCT_SCRATCH_BYTES / 2 / sizeof(float)) / TRANSPOSED_ROWS)
+#define TRANSPOSED_DEPTH (TRANSPOSED_VALUES / TRANSPOSED_ROWS)
+
+_Static_assert(2 * TRANSPOSED_VALUES * sizeof(float) <= PRODUCT_SCRATCH_BYTES,
+               "a piece and its transpose live in the scratch");
 
 #define SUM_COLUMNS 6
 #define SUM_VECTORS 8

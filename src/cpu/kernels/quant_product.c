@@ -17,7 +17,7 @@
 
 // From this many columns on, it pays to expand the weights, a piece at a time that stays in the cache.
 #define EXPAND_FROM_COLUMNS (EXPANDED_COLUMNS + 4)
-#define EXPANDED_DEPTH (32768 / (EXPANDED_PANELS * LANES))
+#define EXPANDED_DEPTH 2048
 
 // Whether several columns are worth kernels of their own, short of expanding the weights.
 INLINE bool has_direct_batches(const struct unpacker *type) {

@@ -176,7 +176,7 @@ INLINE void fetch_step(struct fetch fetch, int step, int step_count) {
 INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uint8_t *const inputs[],
                       struct fetch fetch, vec_f sums[][MAX_TILE_COLUMNS]) {
     const struct unpacker *type = tile.type;
-    const int spans = span_count(type);
+    const int spans = span_count(type), runs = type->block_size / 32, run_spans = spans / runs;
     vec_i totals[MAX_TILE_PANELS][MAX_TILE_COLUMNS];
     FOR_EACH_PANEL(tile) FOR_EACH_COLUMN(tile) totals[p][c] = (vec_i){0};
     if (tile.expanded) {
@@ -186,24 +186,25 @@ INLINE void add_block(struct tile tile, const uint8_t *const blocks[], const uin
             add_span(tile, blocks, inputs, span, span, totals, sums);
         }
     } else if (!type->codes) {
-        const int run_spans = spans / GRID_RUNS;
-        struct grid_run runs[GRID_RUNS];
-        read_grid_runs(type, blocks[0], runs);
-        KEEP_LOOP for (int run = 0; run < GRID_RUNS; run++) {
-            const uint8_t *const from[MAX_TILE_PANELS] = {(const void *)&runs[run]};
-            fetch_step(fetch, run, GRID_RUNS);
+        struct grid_run spread[GRID_RUNS];
+        read_grid_runs(type, blocks[0], spread);
+        KEEP_LOOP for (int run = 0; run < runs; run++) {
+            const uint8_t *const from[MAX_TILE_PANELS] = {(const void *)&spread[run]};
+            fetch_step(fetch, run, runs);
             UNROLL for (int i = 0; i < run_spans; i++)
                 add_span(tile, from, inputs, run * run_spans + i, i, totals, sums);
         }
     } else {
         const int fetches = ((fetch.bytes - 1) / CACHE_LINE_BYTES + 1) * fetch.stream_count;
-        UNROLL_LONG for (int span = 0; span < spans; span++) {
-            const int end = (span + 1) * fetches / spans;
-            UNROLL_LONG for (int i = span * fetches / spans; i < end; i++) {
-                prefetch(fetch.streams[i % fetch.stream_count],
-                         fetch.offset + i / fetch.stream_count * CACHE_LINE_BYTES);
+        UNROLL_LONG for (int run = 0; run < runs; run++) {
+            UNROLL for (int i = 0; i < run_spans; i++) {
+                const int span = run * run_spans + i, end = (span + 1) * fetches / spans;
+                UNROLL_LONG for (int f = span * fetches / spans; f < end; f++) {
+                    prefetch(fetch.streams[f % fetch.stream_count],
+                             fetch.offset + f / fetch.stream_count * CACHE_LINE_BYTES);
+                }
+                add_span(tile, blocks, inputs, span, span, totals, sums);
             }
-            add_span(tile, blocks, inputs, span, span, totals, sums);
         }
     }
     if (type->span_factor) return;

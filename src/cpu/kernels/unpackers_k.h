@@ -1,7 +1,7 @@
 // Unpackers of the K-quants and the ternary types, whose blocks are 256 weights.
 #pragma once
 
-#include "cpu/kernels/unpacker.h"
+#include "cpu/kernels/tight_codes.h"
 
 INLINE vec_u q2_k_codes(const uint8_t *block, int quad) {
     return planes(block, 16, 32, 2, quad, 0);
@@ -35,8 +35,22 @@ static const struct unpacker q2_k = {
     .mins = q2_k_mins,
 };
 
+INLINE struct place k_top_bit(int quad) {
+    return plane_place(32, 1, quad);
+}
+
+static const struct split_codes q3_k_split = {0, 256, 3, 32, k_top_bit};
+
 INLINE vec_u q3_k_codes(const uint8_t *block, int quad) {
-    return planes(block, 32, 32, 2, quad, 0) | planes(block, 0, 32, 1, quad, 2);
+    return tight_codes(block, q3_k_split, quad);
+}
+
+INLINE void q3_k_recode(uint8_t *block) {
+    tighten_codes(block, q3_k_split);
+}
+
+INLINE void q3_k_restore(uint8_t *block) {
+    split_codes_again(block, q3_k_split);
 }
 
 INLINE vec_f q3_k_factor(const uint8_t *block) {
@@ -56,6 +70,8 @@ static const struct unpacker q3_k = {
     .codes = q3_k_codes,
     .factor = q3_k_factor,
     .scales = q3_k_scales,
+    .recode = q3_k_recode,
+    .restore = q3_k_restore,
 };
 
 INLINE vec_u q4_k_codes(const uint8_t *block, int quad) {
@@ -90,8 +106,18 @@ static const struct unpacker q4_k = {
     .mins = q4_k_mins,
 };
 
+static const struct split_codes q5_k_split = {16, 256, 5, 32, k_top_bit};
+
 INLINE vec_u q5_k_codes(const uint8_t *block, int quad) {
-    return planes(block, 48, 32, 4, quad, 0) | planes(block, 16, 32, 1, quad, 4);
+    return tight_codes(block, q5_k_split, quad);
+}
+
+INLINE void q5_k_recode(uint8_t *block) {
+    tighten_codes(block, q5_k_split);
+}
+
+INLINE void q5_k_restore(uint8_t *block) {
+    split_codes_again(block, q5_k_split);
 }
 
 static const struct unpacker q5_k = {
@@ -104,6 +130,8 @@ static const struct unpacker q5_k = {
     .scales = q4_k_scales,
     .min_factor = second_half,
     .mins = q4_k_mins,
+    .recode = q5_k_recode,
+    .restore = q5_k_restore,
 };
 
 // Q6_K is recoded to be read front to back, in half the operations: the scales, then three words for each

@@ -1,10 +1,11 @@
 // Unpackers of the types with short blocks, and of the 4-bit types with a table of levels.
 #pragma once
 
-#include "cpu/kernels/unpacker.h"
+#include "cpu/kernels/tight_codes.h"
 
-INLINE vec_u single_bits(const uint8_t *block, int offset, int quad, int to) {
-    return bits(word_at(block, offset, quad / 8), quad % 2 * 4 + quad % 8 / 2, 1, to);
+// After spread_single_bits().
+INLINE struct place single_bit(int quad) {
+    return (struct place){quad / 8, quad % 2 * 4 + quad % 8 / 2};
 }
 
 INLINE vec_f minus_second_half(const uint8_t *block) {
@@ -12,7 +13,8 @@ INLINE vec_f minus_second_half(const uint8_t *block) {
 }
 
 INLINE vec_u q1_0_codes(const uint8_t *block, int quad) {
-    return single_bits(block, 2, quad, 1);
+    struct place place = single_bit(quad);
+    return bits(word_at(block, 2, place.word), place.bit, 1, 1);
 }
 
 INLINE vec_f q1_0_factor(const uint8_t *block, int span) {
@@ -64,11 +66,19 @@ static const struct unpacker q4_1 = {
     .min_factor = minus_second_half,
 };
 
+static const struct split_codes q5_0_split = {2, 32, 5, 16, single_bit};
+
 INLINE vec_u q5_0_codes(const uint8_t *block, int quad) {
-    return planes(block, 6, 16, 4, quad, 0) | single_bits(block, 2, quad, 4);
+    return tight_codes(block, q5_0_split, quad);
 }
 
 INLINE void q5_0_recode(uint8_t *block) {
+    spread_single_bits(block, 2);
+    tighten_codes(block, q5_0_split);
+}
+
+INLINE void q5_0_restore(uint8_t *block) {
+    split_codes_again(block, q5_0_split);
     spread_single_bits(block, 2);
 }
 
@@ -81,14 +91,22 @@ static const struct unpacker q5_0 = {
     .codes = q5_0_codes,
     .factor = first_half,
     .recode = q5_0_recode,
-    .restore = q5_0_recode,
+    .restore = q5_0_restore,
 };
 
+static const struct split_codes q5_1_split = {4, 32, 5, 16, single_bit};
+
 INLINE vec_u q5_1_codes(const uint8_t *block, int quad) {
-    return planes(block, 8, 16, 4, quad, 0) | single_bits(block, 4, quad, 4);
+    return tight_codes(block, q5_1_split, quad);
 }
 
 INLINE void q5_1_recode(uint8_t *block) {
+    spread_single_bits(block, 4);
+    tighten_codes(block, q5_1_split);
+}
+
+INLINE void q5_1_restore(uint8_t *block) {
+    split_codes_again(block, q5_1_split);
     spread_single_bits(block, 4);
 }
 
@@ -101,7 +119,7 @@ static const struct unpacker q5_1 = {
     .factor = first_half,
     .min_factor = minus_second_half,
     .recode = q5_1_recode,
-    .restore = q5_1_recode,
+    .restore = q5_1_restore,
 };
 
 INLINE vec_u q8_0_codes(const uint8_t *block, int quad) {
