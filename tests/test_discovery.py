@@ -57,7 +57,7 @@ def workers_of_a_run(lab):
 
 def test_three_workers_are_found_and_a_stranger_is_named_until_it_gets_the_key(lab, dense):
     here, *others, next_door = make_lan(lab, 5)
-    workers = [announced_worker(lab, host) for host in others]
+    workers = [announced_worker(lab, host, "-p", 50052) for host in others]
     elsewhere = {"CARAVAN_HOME": lab.folder / "it's else where"}
     stranger = announced_worker(lab, next_door, env=elsewhere, prefix=named("zoo"))
     result = caravan_on(lab, here, "run", "--", *dense.completion(), env=DEBUG)
@@ -196,3 +196,10 @@ def test_a_bad_hosts_file_gets_one_line_unless_workers_are_named(lab, content, m
     save_hosts(lab, content)
     assert message in lab.caravan("run", "--", "true").refusal()
     assert lab.caravan("run", "--rpc", "", "--", "true").status == 0
+
+
+def test_a_full_hosts_file_is_called_whole(lab):
+    worker = lab.worker()
+    save_hosts(lab, "\n".join([*(closed_address(lab) for _ in range(63)), worker.address]))
+    result = workers_of_a_run(lab)
+    assert (result.output, len(result.complaints)) == (worker.address, 64)

@@ -4,14 +4,23 @@
 #include <pthread.h>
 #include <stddef.h>
 
-struct errands {
-    pthread_mutex_t lock;
-    pthread_cond_t finished;
-    size_t running;
+// Each may hold several descriptors, so further ones wait their turn.
+#define MAX_ERRANDS 48
+
+struct errand {
+    pthread_t thread;
+    void (*run)(void *argument);
+    void *argument;
 };
 
-#define ERRANDS_INITIALIZER {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0}
+// Starts zeroed.
+struct errands {
+    size_t started;
+    size_t ended;
+    struct errand ring[MAX_ERRANDS];
+};
 
-// Waits its turn while many are running, since each may hold several descriptors.
 void errands_start(struct errands *errands, void (*run)(void *argument), void *argument);
+
+// Their threads have gone when this returns, so none is inside a library that an exit then cleans up.
 void errands_await(struct errands *errands);

@@ -70,7 +70,7 @@ json_t *links_check(const struct survey *survey) {
     }
     struct trial trials[COUNT_OF(ends) * MAX_DEVICES / 2];
     size_t count = 0;
-    struct errands errands = ERRANDS_INITIALIZER;
+    struct errands errands = {0};
     for (size_t from = 0; from < end_count; from++) {
         for (size_t to = from + 1; to < end_count; to++) {
             trials[count] = (struct trial){ends[from], ends[to], survey->transport, NULL};

@@ -212,7 +212,7 @@ static status call_named(const char *named, struct survey *survey, struct errand
 
 status survey_take(const char *named, struct survey *survey, struct error *error) {
     TRY(transport_from_environment(&survey->transport, error));
-    struct errands errands = ERRANDS_INITIALIZER;
+    struct errands errands = {0};
     status result =
         named ? call_named(named, survey, &errands, error) : call_unnamed(survey, &errands, error);
     errands_await(&errands);
@@ -221,7 +221,7 @@ status survey_take(const char *named, struct survey *survey, struct error *error
 }
 
 void survey_refresh(struct survey *survey) {
-    struct errands errands = ERRANDS_INITIALIZER;
+    struct errands errands = {0};
     for (size_t i = 0; i < survey->count; i++) {
         if (answered(survey->contacts[i])) errands_start(&errands, call, survey->contacts[i]);
     }
