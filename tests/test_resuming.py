@@ -32,6 +32,11 @@ def processes_of(worker):
     return [worker.process.pid, *worker.sessions()]
 
 
+def connections(host):
+    """A line for each: bytes unread, bytes unacknowledged, and the two addresses."""
+    return run([*host.enter, "ss", "-Htn", "state", "established"]).stdout
+
+
 def ask_for_the_recital(client, model):
     client.send("generate", 0, len(model.recital))
 
@@ -157,12 +162,24 @@ def test_a_connection_that_falls_silent_for_good_is_replaced(lab, dense):
     home, host = network.hosts
     worker = worker_on(lab, host)
     client = Stepper(lab, [worker], prefix=home.enter, env={DEADLINE: 6}).begin(dense)
-    port = re.search(
-        rf"{home.address}:(\d+)", run([*home.enter, "ss", "-Htn", "state", "established"]).stdout
-    )[1]
+    port = re.search(rf"{home.address}:(\d+)", connections(home))[1]
     with dropping(network, f"tcp sport {port}", f"tcp dport {port}"):
         client.recite(dense)
     assert re.search(BACK, client.process.log())
+
+
+def test_a_reset_that_goes_unheard_while_a_session_opens(lab):
+    network = make_network(lab, 2)
+    home, host = network.hosts
+    worker = worker_on(lab, host)
+    client = Stepper(lab, [worker], prefix=home.enter, env={DEADLINE: 9})
+    with frozen(worker.process.pid):
+        client.send("allocate", 0, "RPC0", 1)
+        assert poll(lambda: re.search(r"^[1-9]\d* +0 ", connections(host), re.MULTILINE))
+        assert poll(lambda: re.search(r"^0 +0 ", connections(home), re.MULTILINE))
+        with partitioned(network, [home], [host]):
+            reset(host)
+    assert client.answer() == "granted"
 
 
 def test_a_stranger_who_names_a_session_cannot_disturb_it(lab, dense):

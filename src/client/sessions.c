@@ -46,8 +46,10 @@ status sessions_describe(struct remote *remote, struct error *error) {
 
 // The worker may have been restarted since the program learnt of its devices.
 static bool still_matches(const struct description *known, const struct description *current) {
-    bool matches = known->device_count == current->device_count &&
-                   memcmp(&known->vocabulary, &current->vocabulary, sizeof known->vocabulary) == 0;
+    bool matches =
+        known->device_count == current->device_count &&
+        strcmp(known->ggml_version, current->ggml_version) == 0 &&
+        memcmp(&known->vocabulary, &current->vocabulary, offsetof(struct vocabulary, version_order)) == 0;
     for (size_t i = 0; matches && i < known->device_count; i++) {
         matches = strcmp(known->devices[i].name, current->devices[i].name) == 0 &&
                   known->devices[i].alignment == current->devices[i].alignment;

@@ -91,6 +91,7 @@ static status dial_tcp(struct dial *dial, struct link **link, struct error *erro
            tcp_race_next(&race, connect_deadline_ns, &socket, &connect_error) == STATUS_OK) {
         connected = true;
         dial->reached = tcp_peer(socket);
+        tcp_probe_often(socket);
         result = introduce(socket, dial, link, error);
         if (result != STATUS_OK) descriptor_close(&socket);
     }
@@ -102,6 +103,7 @@ static status dial_tcp(struct dial *dial, struct link **link, struct error *erro
                               dial->transport, dial->deadline_ns, {{""}, false}};
     result = upgrade_link(&upgrade, link, error);
     dial->deadline_ns = upgrade.deadline_ns;
+    if (dial->preamble.purpose != PURPOSE_CONTROL) tcp_configure(socket);
     dial->not_rdma = upgrade.not_rdma;
     descriptor_close(&socket);
     return result;

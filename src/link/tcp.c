@@ -38,6 +38,11 @@ void tcp_configure(int socket) {
     set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 8);
 }
 
+void tcp_probe_often(int socket) {
+    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+}
+
 static status resolve(const struct address *address, struct addrinfo **found, struct error *error) {
     char port[8];
     snprintf(port, sizeof port, "%u", address->port);

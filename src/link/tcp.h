@@ -22,6 +22,10 @@ void tcp_announce(const struct listeners *listeners, struct whereabouts *whereab
 // For a socket from accept(): low latency, and notice of a machine that vanished.
 void tcp_configure(int socket);
 
+// While an answer is awaited that may be slow, and no heartbeats flow: learns within seconds that the other
+// machine has dropped the connection. tcp_configure() undoes it.
+void tcp_probe_often(int socket);
+
 // Connects to several addresses at once and yields the connections in the order they complete.
 struct tcp_race {
     struct pollfd attempts[MAX_ATTEMPTS];
