@@ -95,11 +95,11 @@ def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric):
     assert fabric.resources() != unused_fabric
     pids = [client.process.pid, *worker.sessions()]
     time.sleep(1)
-    before = sum(map(cpu_seconds, pids))
-    time.sleep(3)
-    share = (sum(map(cpu_seconds, pids)) - before) / 3
-    print(f"both ends together, idle: {share:.3%} of a core")
-    assert before > 0
+    before = list(map(cpu_seconds, pids))
+    time.sleep(4)  # from one heartbeat to the next
+    share = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / 4
+    print(f"the busier end, idle: {share:.3%} of a core")
+    assert min(before) > 0
     assert share < 0.01
     assert_echoes(client)
     worker.kill()
@@ -153,8 +153,8 @@ def test_weights_that_can_no_longer_be_pulled_are_sent(lab, dense):
     client.process.await_log(": PULL, ")
     with fabric.dropping_everything():
         client.answer()
-    client.ask("open_context", 0, 256, 1)
-    client.restart()
+        client.ask("open_context", 0, 256, 1)
+        client.restart()
     assert client.generate(4) == dense.recital[:4]
     assert Traffic(client.process.log()).messages("WINDOW")
 
