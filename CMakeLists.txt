@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(caravan VERSION 0.1.0 LANGUAGES C)
 
-option(CARAVAN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(CARAVAN_SANITIZE 0 CACHE STRING "1 for AddressSanitizer and UndefinedBehaviorSanitizer; thread for ThreadSanitizer")
 option(CARAVAN_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -23,7 +23,11 @@ endif()
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla $<$<BOOL:${CARAVAN_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE CARAVAN_VERSION="${PROJECT_VERSION}")
 include_directories(src)
-if(CARAVAN_SANITIZE)
+if(CARAVAN_SANITIZE STREQUAL "thread")
+  set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O1 -g1") # far quicker to compile
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
+elseif(CARAVAN_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()

@@ -1,6 +1,6 @@
 # `make help` lists the targets.
 
-BUILD ?= $(if $(filter 1,$(SANITIZE)),build-sanitize,build)
+BUILD ?= $(if $(filter 1,$(SANITIZE)),build-sanitize,build$(if $(filter thread,$(SANITIZE)),-thread))
 export CARAVAN_BUILD := $(abspath $(BUILD))
 
 BIN := .deps/bin
@@ -26,12 +26,14 @@ LLAMA_DEPS := $(if $(LLAMA_CPP),,$(LLAMA_PACKAGE))
 TARGET := $(if $(LLAMA_CPP),caravan,all)
 test bench accuracy: TARGET := all
 
+THREADED_TESTS := cpu_engine_test cpu_pool_test test_backend test_link test_session
+
 PREFIX ?= /usr/local
 install uninstall: export INSTALL_PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 configure: export CHOSEN_LLAMA_CPP := $(LLAMA_CPP)
 
 .PHONY: build compiler configure relocatable install uninstall package
-.PHONY: demo test bench accuracy format tidy lint macos clean help
+.PHONY: demo test races soak bench accuracy format tidy lint macos clean help
 
 build: configure ## Build build/bin/caravan (the default) [GPU=cuda|metal|vulkan|none|auto] [LLAMA_CPP=dir]
 	@$(BIN)/cmake --build "$(BUILD)" --target $(TARGET)
@@ -56,6 +58,17 @@ test: build $(VULKAN_DEPS) ## Run every test [SANITIZE=1 for ASan and UBSan] [WE
 bench: build ## Measure speed and memory [BENCH_ARGS=--help] [PEER_LIBS=dir] [PEER_SERVER=command]
 	@$(PYTHON) -u -m bench.speed $(BENCH_ARGS)
 
+races: export TSAN_OPTIONS := halt_on_error=1 suppressions="$(CURDIR)/tests/races.supp"
+races: export CARAVAN_BUILD := $(abspath build-thread)
+races: ## Run the tests of threaded code under ThreadSanitizer
+	@$(MAKE) --no-print-directory SANITIZE=thread TARGET="caravan driver mock-gpu drain-log $(THREADED_TESTS)"
+	$(BIN)/ctest --test-dir build-thread --output-on-failure --no-tests=error -j 2 \
+		-R '^(cpu_(engine|pool)|test_(backend|link|session))$$'
+	$(PYTHON) -m pytest --numprocesses 2 tests/test_races.py
+
+soak: build ## Inflict 200 random faults on three workers; needs root [SOAK_ARGS=--help]
+	@$(PYTHON) -u -m tests.soak $(SOAK_ARGS)
+
 accuracy: build ## Measure divergence from a local run [BENCH_ARGS=--help] [MODEL=file.gguf] [PEER_LIBS=dir]
 	@$(PYTHON) -m bench.accuracy $(if $(MODEL),--model "$(MODEL)") $(BENCH_ARGS)
 
@@ -74,7 +87,7 @@ macos: $(LLAMA_PACKAGE) $(VERBS_DEPS) $(CROSS_DEPS) ## On Linux, check that ever
 	scripts/check-macos build/macos
 
 clean: ## Remove what was built; keep .deps/ and .models/
-	rm -rf build build-sanitize .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-sanitize build-thread .mypy_cache .pytest_cache .ruff_cache
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile

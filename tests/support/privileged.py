@@ -23,9 +23,9 @@ def make_network(lab, host_count, **delay):
     return lab.cleanup.enter_context(network.network(host_count, **delay))
 
 
-def worker_on(lab, host, *arguments, **options):
+def worker_on(lab, host, *arguments, prefix=(), **options):
     """A worker that listens on all of a host's addresses, and is named by the one that others can reach."""
-    worker = lab.worker("-H", "0.0.0.0", *arguments, prefix=host.enter, **options)
+    worker = lab.worker("-H", "0.0.0.0", *arguments, prefix=[*host.enter, *prefix], **options)
     return replace(worker, address=f"{host.address}:{worker.port}")
 
 

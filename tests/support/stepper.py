@@ -14,6 +14,9 @@ from tools.traffic import Traffic
 
 
 class Stepper:
+    answer_seconds = RUN_SECONDS
+    unfinished_answer = ""
+
     def __init__(self, lab, workers, **options):
         self.workers = workers
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -26,9 +29,9 @@ class Stepper:
     def answer(self):
         line, pipe = b"", self.process.popen.stdout
         while not line.endswith(b"\n"):
-            if not (
-                select.select([pipe], [], [], RUN_SECONDS)[0] and (more := os.read(pipe.fileno(), 65536))
-            ):
+            is_ready = select.select([pipe], [], [], self.answer_seconds)[0]
+            if not (is_ready and (more := os.read(pipe.fileno(), 65536))):
+                self.unfinished_answer = line.decode()
                 raise ProgramError(self.process.command, "did not answer", self.process.log())
             line += more
         return line[:-1].decode()

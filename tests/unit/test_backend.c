@@ -8,6 +8,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_THREAD__
+#define LARGE_COUNT 300000 // it checks every byte
+#else
+#define LARGE_COUNT 5000000
+#endif
+
 #define DEVICE_COUNT 4
 
 static ggml_backend_t backends[DEVICE_COUNT];
@@ -203,8 +209,8 @@ static void test_session_comes_back(void) {
     ggml_backend_tensor_set(tensor, &(float){5}, 0, sizeof(float));
     test_copy(0, 2, 400000);
     sleep(3);
-    test_copy(0, 2, 5000000);
-    test_copy(2, 0, 5000000);
+    test_copy(0, 2, LARGE_COUNT);
+    test_copy(2, 0, LARGE_COUNT);
     check_holds(tensor, &(float){5});
     scene_close(&kept);
 }
@@ -223,7 +229,7 @@ int main(void) {
     }
     test_answers();
     test_threads();
-    static const size_t counts[] = {1, 2048, 65537, 5000001};
+    static const size_t counts[] = {1, 2048, 65537, LARGE_COUNT + 1};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         for (int to = 0; to < DEVICE_COUNT; to++) test_copy(0, to, counts[i]);
         test_copy(3, 1, counts[i]);

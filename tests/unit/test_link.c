@@ -29,7 +29,11 @@ struct end {
 
 static struct error error;
 static struct end ends[2];
+#ifdef __SANITIZE_THREAD__
+static int message_count = 30; // it checks every byte of every payload
+#else
 static int message_count = 400;
+#endif
 static enum purpose purpose = PURPOSE_PEER;
 
 static size_t next_payload(uint64_t *seed, uint8_t *payload) {
