@@ -20,7 +20,7 @@ void failure_prepare(void) {
 void failure_end_program(void) {
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     if (ftrylockfile(stdout) == 0) fflush(stdout);
-    if (cluster.hub) hub_halt(cluster.hub);
+    if (cluster.hub && !cluster.failed) hub_halt(cluster.hub);
     teardown_before_exit();
     _Exit(getenv(LOSS_VARIABLE) ? LOSS_STATUS : 1);
 }
