@@ -12,6 +12,7 @@ struct group {
     struct remote_device *devices[MAX_DEVICES];
     uint32_t rank_mask;
     enum wire_type wire_type;
+    ggml_backend_t backends[MAX_DEVICES]; // ggml frees them after the group
     struct head *head;
 };
 
@@ -21,6 +22,7 @@ void *sums_open(ggml_backend_t *backends, size_t count) {
         struct remote_device *device = backend_device(backends[i]);
         if (!device || group.rank_mask >> device->rank & 1) return NULL;
         group.devices[i] = device;
+        group.backends[i] = backends[i];
         group.rank_mask |= 1u << device->rank;
         if (device->remote != group.devices[0]->remote) group.wire_type = cluster.wire_type;
     }
@@ -31,8 +33,10 @@ void *sums_open(ggml_backend_t *backends, size_t count) {
     return kept;
 }
 
-void sums_close(void *group) {
-    head_close(((struct group *)group)->head);
+void sums_close(void *context) {
+    struct group *group = context;
+    for (size_t i = 0; i < group->count; i++) backend_share_head(group->backends[i], NULL);
+    head_close(group->head);
     free(group);
 }
 
