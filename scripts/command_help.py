@@ -12,6 +12,8 @@ from pathlib import Path
 from tools.programs import run
 
 _ENTRY = re.compile(r"  (\S.*?)(?:  +(.*))?")
+# An option that fills its column leaves a gap of one.
+_CROWDED_ENTRY = re.compile(r"  (--[\w-]+ [^a-z ]+) (\S.*)")
 _OPTION = re.compile(r"(?:(-\w), )?(--[\w-]+)(?: (\S+))?")
 _OPTION_IN_USAGE = re.compile(r"\[(--\w[\w-]*(?: [^ \]]+)?)")
 
@@ -72,7 +74,7 @@ class Manual:
 def _entries(paragraph: str) -> list[Entry]:
     entries: list[Entry] = []
     for line in paragraph.splitlines():
-        if match := _ENTRY.fullmatch(line):
+        if match := _CROWDED_ENTRY.fullmatch(line) or _ENTRY.fullmatch(line):
             entries.append(Entry(match[1], match[2] or ""))
         else:
             entries[-1] = Entry(entries[-1].term, f"{entries[-1].text} {line.strip()}".strip())

@@ -11,9 +11,8 @@ import pytest
 
 from scripts import command_help, completions, man_page, package
 from tests.support import sanitizer
-from tests.support.lab import assert_computed_on
-from tests.support.llama_server import LlamaServer
 from tests.support.privileged import unavailable
+from tests.support.serving import serve
 from tools.programs import BUILD_DIR, CARAVAN, ROOT, run
 
 
@@ -41,7 +40,7 @@ def test_an_installation_that_was_moved_serves_a_model_without_the_checkout(lab,
     prefix = (lab.folder / "staged/opt/caravan").rename(lab.folder / "moved here")
     assert [path.name for path in (prefix / "bin").iterdir()] == ["caravan"]
     assert {path.name for path in (prefix / "lib").iterdir()} == {"caravan", "systemd"}
-    for name in "llama.cpp", "openssl", "libstdcxx":
+    for name in "llama.cpp", "openssl", "libstdcxx", "avahi":
         assert files_below(prefix / "share/doc/caravan/licenses" / name)
     crypto = (prefix / "lib/caravan/vendor/lib/libcrypto.so.3").read_bytes()
     assert b"\0/etc/ssl/certs\0" in crypto
@@ -49,10 +48,7 @@ def test_an_installation_that_was_moved_serves_a_model_without_the_checkout(lab,
 
     lab.caravan_path = prefix / "bin/caravan"
     hidden = {"prefix": without_the_checkout(lab), "env": {"LD_PRELOAD": ":".join(sanitizer.RUNTIME)}}
-    worker = lab.worker(**hidden)
-    server = LlamaServer(lab, [worker], dense, **hidden)
-    assert server.complete()["content"] == dense.recital
-    assert_computed_on([worker], server.process.log())
+    serve(lab, dense.path, **hidden).assert_recites(dense)
     # A long prompt on this machine alone goes through BLAS, which loads its kernels only then.
     bench = lab.attempt([], "llama-bench", "-m", dense.path, "-p", 64, "-n", 0, "-r", 1, "-t", 1, **hidden)
     assert bench.status == 0, bench.log
