@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.lab import TCP
 from tests.support.models import Model, layer_devices
 from tests.support.stepper import Stepper
 from tests.test_devices import MOCK_GPU
+from tests.test_resources import IDLE_SECONDS, busy_seconds
 from tools.hit_rates import hit_rates
 from tools.process import poll
 from tools.programs import llvmpipe_environment
@@ -179,6 +181,16 @@ def test_a_gpu_that_is_fuller_than_it_says_holds_fewer_experts(lab, many):
     worker = lab.worker("--vram-budget", "1G", device="Mock0", env=MOCK["env"] | {"MOCK_GPU_FULL_MIB": 9})
     many.recite(lab, [worker], "-ub", 32)
     assert 0 < last_rates(worker).room < 0.6
+
+
+@pytest.mark.undisturbed
+def test_an_idle_session_watches_the_budget_on_under_one_percent_of_a_core(lab, many):
+    worker = lab.worker("--vram-budget", "12M", **MOCK)
+    Stepper(lab, [worker]).begin(many).generate(2)
+    pids = [worker.process.pid, *worker.sessions()]
+    before = busy_seconds(pids)
+    time.sleep(IDLE_SECONDS)
+    assert busy_seconds(pids) - before < 0.01 * IDLE_SECONDS
 
 
 def test_the_store_keeps_weights_from_both_tiers(lab, many):

@@ -144,7 +144,8 @@ def test_the_cache_command_lists_verifies_and_clears(lab, dense):
     bystander = store.entries()[0].with_name("notes.txt")
     bystander.write_text("mine")
     assert store.command("clear").status == 0
-    assert store.entries() == [bystander]
+    assert not store.entries()
+    assert bystander.read_text() == "mine"
     assert "hashing" in load(lab, [worker], dense).log
 
 

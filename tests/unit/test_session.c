@@ -92,8 +92,8 @@ static void test_bad_commands(void) {
     }
 }
 
-// One node of the given op that reads a row of floats, and then an index.
-static struct link *session_with_graph(enum ggml_op op, enum ggml_type type) {
+// One node of the given op that reads a row of floats, and then an index. One field of it is overwritten.
+static struct link *session_with_damage(enum ggml_op op, enum ggml_type type, size_t field, uint64_t value) {
     struct tensor_record records[] = {
         {.type = GGML_TYPE_F32, .at = {1, 0}, .counts = {8, 1, 1, 1}, .strides = {4, 32, 32, 32}},
         {.type = GGML_TYPE_I32, .at = {1, 64}, .counts = {1, 1, 1, 1}, .strides = {4, 4, 4, 4}},
@@ -105,6 +105,7 @@ static struct link *session_with_graph(enum ggml_op op, enum ggml_type type) {
          .strides = {4, 32, 32, 32},
          .sources = {3, 2}},
     };
+    memcpy((char *)&records[2] + field, &value, sizeof value);
     struct writer payload = {0};
     flat_graph_encode(&(struct flat_graph){records, 3}, NULL, &payload);
     struct link *link = open_session();
@@ -114,6 +115,31 @@ static struct link *session_with_graph(enum ggml_op op, enum ggml_type type) {
                                .payload_size = payload.size});
     writer_free(&payload);
     return link;
+}
+
+#define FIELD(name) offsetof(struct tensor_record, name)
+
+static struct link *session_with_graph(enum ggml_op op, enum ggml_type type) {
+    return session_with_damage(op, type, FIELD(type), type);
+}
+
+static void test_bad_fields(void) {
+    static const struct {
+        size_t field;
+        uint64_t value;
+        const char *cause;
+    } cases[] = {
+        {FIELD(type), 999, "unknown type"},
+        {FIELD(op), 999, "unknown op"},
+        {FIELD(counts[0]), 7, "do not agree"},
+        {FIELD(strides[0]), 1 << 20, "exceed a buffer"},
+        {FIELD(at.offset), BUFFER_BYTES, "exceed a buffer"},
+        {FIELD(sources[0]), REFERENCE_SELF, "does not precede"},
+        {FIELD(at.buffer), 2, "no buffer 2"}, // the bystander's
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        ends_with(session_with_damage(GGML_OP_GET_ROWS, GGML_TYPE_F32, cases[i].field, cases[i].value),
+                  cases[i].cause);
 }
 
 static void test_bad_graphs(void) {
@@ -145,6 +171,7 @@ int main(void) {
     hear(bystander, MESSAGE_REPLY);
     say(bystander, (struct message){.type = MESSAGE_FILL, .fill = {{2, 0}, BUFFER_BYTES, 42}});
     test_bad_commands();
+    test_bad_fields();
     test_bad_graphs();
     say(bystander, (struct message){.type = MESSAGE_READ, .rows = {{2, 100}, 1, 1, 0}});
     CHECK(hear(bystander, MESSAGE_REPLY).payload[0] == 42);

@@ -65,6 +65,29 @@ static void echo(char **arguments) {
     free(bytes);
 }
 
+// SLOT: writes the whole buffer as one tensor of weights, of zeros and a mark every 64 MiB. How many marks
+// are read back.
+static void load_marks(char **arguments) {
+    ggml_backend_buffer_t buffer = buffers[number(arguments[0], MAX_SLOTS)];
+    size_t size = ggml_backend_buffer_get_size(buffer);
+    char *bytes = alloc_zeroed(size, 1); // what is never written takes no memory
+    for (size_t at = 0; at < size; at += 64 * MIB) bytes[at] = (char)(1 + at / (64 * MIB));
+    struct ggml_context *context = new_context();
+    struct ggml_tensor *tensor = ggml_new_tensor_1d(context, GGML_TYPE_I8, (int64_t)size);
+    ggml_backend_tensor_alloc(buffer, tensor, ggml_backend_buffer_get_base(buffer));
+    ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    ggml_backend_tensor_set(tensor, bytes, 0, size);
+    size_t intact = 0;
+    for (size_t at = 0; at < size; at += 64 * MIB) {
+        char mark = 0;
+        ggml_backend_tensor_get(tensor, &mark, at, 1);
+        intact += mark == bytes[at];
+    }
+    printf("%zu", intact);
+    ggml_free(context);
+    free(bytes);
+}
+
 // DEVICE COUNT: appends a tensor of COUNT ones, which may be none, to [5], doubles that and sums it.
 static void sum_ones(char **arguments) {
     ggml_backend_t backend = ggml_backend_dev_init(device_named(arguments[0]), NULL);
@@ -123,10 +146,7 @@ static void trade_rows(char **arguments) {
     }
 }
 
-const struct command buffer_commands[] = {{"free_memory", 1, free_memory},
-                                          {"allocate", 3, allocate},
-                                          {"release", 1, release},
-                                          {"echo", 3, echo},
-                                          {"sum_ones", 2, sum_ones},
-                                          {"trade_rows", 3, trade_rows},
-                                          {0}};
+const struct command buffer_commands[] = {{"free_memory", 1, free_memory}, {"allocate", 3, allocate},
+                                          {"release", 1, release},         {"echo", 3, echo},
+                                          {"load_marks", 1, load_marks},   {"sum_ones", 2, sum_ones},
+                                          {"trade_rows", 3, trade_rows},   {0}};
