@@ -88,18 +88,14 @@ static struct answer ask(struct remote_device *device, const struct ggml_tensor 
         mismatch_report(remote, tensor, error.text);
         return (struct answer){.supported = false};
     }
-    device->scratch.size = 0;
-    flat_graph_encode(&device->flattener.graph, NULL, &device->scratch);
+    struct message query = flat_graph_message(MESSAGE_QUERY, &device->flattener.graph, &device->scratch);
+    query.device = device->index;
     sessions_ensure(remote);
     LOG_DEBUG("waiting for %s", device->name);
     int64_t start_ns = clock_now_ns();
     hub_lock(cluster.hub);
     remote->answered = false;
-    stream_send_aside(remote, &(struct message){.type = MESSAGE_QUERY,
-                                                .device = device->index,
-                                                .query = {device->flattener.graph.count},
-                                                .payload = device->scratch.data,
-                                                .payload_size = device->scratch.size});
+    stream_send_aside(remote, &query);
     while (!remote->answered && !cluster.failed) hub_wait(cluster.hub, 0, NEVER_NS);
     if (!remote->answered) failure_end_program();
     struct answer answer = remote->answer;

@@ -79,12 +79,8 @@ static enum ggml_status buffer_init_tensor(ggml_backend_buffer_t buffer, struct 
     cluster_lock();
     // A type that the worker lacks can still be stored; no op there will read it.
     if (flatten_leaf(&device->flattener, tensor, &error) == STATUS_OK) {
-        device->scratch.size = 0;
-        flat_graph_encode(&device->flattener.graph, NULL, &device->scratch);
-        stream_send(device, (struct message){.type = MESSAGE_INIT_TENSOR,
-                                             .query = {1},
-                                             .payload = device->scratch.data,
-                                             .payload_size = device->scratch.size});
+        stream_send(device,
+                    flat_graph_message(MESSAGE_INIT_TENSOR, &device->flattener.graph, &device->scratch));
     }
     cluster_unlock();
     return GGML_STATUS_SUCCESS;

@@ -169,14 +169,7 @@ static status resolve(struct windows *windows, const struct batched *entry, enum
         writer_free(&payload);
     }
     if (!entry->is_last) return STATUS_OK;
-    if (upload->leaf.size) {
-        stream_post(device,
-                    (struct message){.type = MESSAGE_LAY_OUT,
-                                     .query = {1},
-                                     .payload = upload->leaf.data,
-                                     .payload_size = upload->leaf.size},
-                    NO_REPLY);
-    }
+    if (upload->leaf.size) stream_post(device, upload->lay_out, NO_REPLY);
     return origin_check(upload->origin, error);
 }
 

@@ -64,7 +64,7 @@ static struct upload *upload_new(struct remote_device *device, const struct ggml
     struct error ignored;
     if (completes_tensor && device->description->is_cpu && ggml_is_quantized(tensor->type) &&
         flatten_leaf(&device->flattener, tensor, &ignored) == STATUS_OK) {
-        flat_graph_encode(&device->flattener.graph, NULL, &upload->leaf);
+        upload->lay_out = flat_graph_message(MESSAGE_LAY_OUT, &device->flattener.graph, &upload->leaf);
     }
     return upload;
 }

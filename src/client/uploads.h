@@ -18,8 +18,9 @@ struct upload {
     struct origin *origin;
     struct extent source; // in the origin's file, or else in the tensor
     char tensor[GGML_MAX_NAME];
-    uint8_t *bytes;     // a copy, if there is no file
-    struct writer leaf; // the tensor as a flat graph, if the upload completes it
+    uint8_t *bytes;         // a copy, if there is no file
+    struct message lay_out; // to follow an upload that completes its tensor
+    struct writer leaf;     // its payload; empty if there is none
     _Atomic bool cancelled;
 };
 

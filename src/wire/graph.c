@@ -41,6 +41,14 @@ void flat_graph_encode(const struct flat_graph *graph, const struct flat_graph *
     }
 }
 
+struct message flat_graph_message(enum message_type type, const struct flat_graph *graph,
+                                  struct writer *storage) {
+    storage->size = 0;
+    flat_graph_encode(graph, NULL, storage);
+    return (struct message){
+        .type = type, .query = {graph->count}, .payload = storage->data, .payload_size = storage->size};
+}
+
 status flat_graph_decode(const uint8_t *bytes, size_t size, uint64_t count, const struct flat_graph *base,
                          struct flat_graph *graph, struct error *error) {
     if (count == 0 || count > MAX_GRAPH_TENSORS) {

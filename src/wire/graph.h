@@ -46,6 +46,11 @@ size_t flat_graph_distance(const struct flat_graph *a, const struct flat_graph *
 
 // `base` is NULL, or a graph of the same length.
 void flat_graph_encode(const struct flat_graph *graph, const struct flat_graph *base, struct writer *writer);
+
+// A QUERY, INIT_TENSOR or LAY_OUT about the graph's last tensor. Its payload replaces what `storage` held.
+struct message flat_graph_message(enum message_type type, const struct flat_graph *graph,
+                                  struct writer *storage);
+
 MUST_CHECK status flat_graph_decode(const uint8_t *bytes, size_t size, uint64_t count,
                                     const struct flat_graph *base, struct flat_graph *graph,
                                     struct error *error);

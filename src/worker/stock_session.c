@@ -54,15 +54,6 @@ static status reply(struct stock_session *self, size_t size, uint64_t first, uin
     return transmit(self, bytes, STOCK_SIZE_BYTES + size, error);
 }
 
-static struct message with_graph(struct stock_session *self, struct message message,
-                                 const struct flat_graph *graph) {
-    self->scratch.size = 0;
-    flat_graph_encode(graph, NULL, &self->scratch);
-    message.payload = self->scratch.data;
-    message.payload_size = self->scratch.size;
-    return message;
-}
-
 static status run(struct stock_device *device, struct message command, struct error *error) {
     return command_run(&device->bench, &command, error);
 }
@@ -107,8 +98,11 @@ static status compute(struct stock_session *self, struct stock_device *device, c
     if (device->bench.graphs.slots[SLOT])
         TRY(run(device, (struct message){.type = MESSAGE_DROP, .kept = {SLOT}}, error));
     device->graph_is_empty = !graph->count;
-    struct message keep = {.type = MESSAGE_GRAPH, .graph = {SLOT, 0, graph->count}};
-    if (graph->count) TRY(run(device, with_graph(self, keep, graph), error));
+    if (device->graph_is_empty) return STATUS_OK;
+    struct message keep = flat_graph_message(MESSAGE_GRAPH, graph, &self->scratch);
+    keep.graph.slot = SLOT;
+    keep.graph.tensor_count = graph->count;
+    TRY(run(device, keep, error));
     return recompute(device, error);
 }
 
@@ -124,8 +118,7 @@ static status copy(struct stock_session *self, struct stock_device *device,
 
 static status answer(struct stock_session *self, const struct device *device, const struct flat_graph *graph,
                      struct error *error) {
-    struct message question =
-        with_graph(self, (struct message){.type = MESSAGE_QUERY, .query = {graph->count}}, graph);
+    struct message question = flat_graph_message(MESSAGE_QUERY, graph, &self->scratch);
     struct message result = {0};
     TRY(question_answer(device, &question, &result, error));
     return reply(self, 8, result.answer.alloc_size, 0, error);
@@ -177,8 +170,7 @@ static status perform(struct stock_session *self, enum stock_command command,
         message = (struct message){.type = MESSAGE_RELEASE, .release = {at.buffer}};
         break;
     case STOCK_INIT_TENSOR:
-        message =
-            with_graph(self, (struct message){.type = MESSAGE_INIT_TENSOR, .query = {1}}, request->graph);
+        message = flat_graph_message(MESSAGE_INIT_TENSOR, request->graph, &self->scratch);
         break;
     default:
         return FAIL(error, STATUS_INVALID, "a second hello");
