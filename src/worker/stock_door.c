@@ -149,7 +149,7 @@ status stock_door_serve(struct roster *roster, struct visitor *visitor, const st
     // A client never names its version: it reads ours, and hangs up if that does not suit it.
     uint8_t next = 0;
     if (!peek(visitor->socket, deadline_ns, &next))
-        return other_version("another version, or it would not have left after its hello", error);
+        return other_version("another version (it left on hearing ours)", error);
     lobby_leave(visitor);
     pthread_mutex_lock(&lock);
     struct seat *seat = await_vacancy(caller);
