@@ -30,6 +30,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   caravan_instruction_set(avx2 -mavx2 -mfma -mf16c)
   caravan_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # Before it allocates registers, GCC would move a tile's loads so far ahead that they spill.
-  caravan_instruction_set(neon -march=armv8.2-a+dotprod $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  # Compilers for macOS assume the dot product. Before it allocates registers, GCC would move a tile's loads so
+  # far ahead that they spill.
+  caravan_instruction_set(neon $<$<NOT:$<PLATFORM_ID:Darwin>>:-march=armv8.2-a+dotprod>
+                          $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
