@@ -15,6 +15,7 @@ NO_LIBRARY = {"CARAVAN_VERBS_LIBRARY": "libnothing.so"}
 INSIST = {"CARAVAN_TRANSPORT": "rdma"}
 
 
+@pytest.mark.emulated
 @pytest.mark.skipif(SANITIZED, reason="too slow under emulation; the plain build runs it")
 def test_on_soft_roce(dense, tmp_path):
     if reason := machine.obstacle():
