@@ -87,7 +87,7 @@ def _survey(options: argparse.Namespace) -> None:
 
 
 def _sparse(options: argparse.Namespace) -> None:
-    model = options.model or named_model("afm-4.5b-x9-q4_k_m")
+    model = options.model or named_model("afm-4.5b-x8-q4_k_m")
     print(f"\n{model.stem}, one worker with {options.threads} threads")
     skipping = Caravan(threads=options.threads, label="Skipping")
     dense = replace(skipping, variables=(("CARAVAN_CPU_SPARSITY", "off"),), label="Not skipping")

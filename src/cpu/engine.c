@@ -3,6 +3,7 @@
 #include "cpu/fallback.h"
 #include "cpu/layouts.h"
 #include "cpu/ops/op.h"
+#include "cpu/sparsity.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -11,6 +12,7 @@ struct engine {
     struct workspace workspace;
     struct layouts layouts;
     struct fallback fallback;
+    bool skips_zeros;
 };
 
 struct engine_plan {
@@ -33,6 +35,7 @@ static size_t scratch_bytes(const struct workspace *workspace) {
 static status engine_start(struct engine *engine, struct error *error) {
     struct workspace *workspace = &engine->workspace;
     TRY(kernels_choose(&workspace->kernels, error));
+    TRY(sparsity_setting(&engine->skips_zeros, error));
     TRY(fallback_open(&engine->fallback, error));
     size_t size = scratch_bytes(workspace);
     uint8_t *scratch = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -143,6 +146,7 @@ status engine_prepare(struct engine *engine, struct ggml_cgraph *graph, struct e
     for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         if (step->op && step->op->weights == WEIGHTS_WANT_PANELS) {
             layouts_propose(&engine->layouts, step->nodes[0]->src[0]);
+            step->expects_zeros = engine->skips_zeros && sparsity_is_expected(step->nodes[0]->src[1]);
         }
     }
     agree_on_layouts(engine, plan);
@@ -150,10 +154,20 @@ status engine_prepare(struct engine *engine, struct ggml_cgraph *graph, struct e
     return STATUS_OK;
 }
 
+static void adapt_to_inputs(struct engine *engine, struct step *step) {
+    const struct ggml_tensor *node = step->nodes[0];
+    step->slab_rows = 0;
+    if (!step->is_laid) return;
+    step->density = step->expects_zeros ? sparsity_sample_density(node->src[1]) : 1.0f;
+    step->slab_rows = layouts_adapt(&engine->layouts, node->src[0], step->op->weights == WEIGHTS_WANT_PANELS,
+                                    sparsity_of_batch(node, step->density));
+}
+
 status engine_run(struct engine *engine, struct engine_plan *plan, struct error *error) {
     if (plan->generation != engine->layouts.generation) agree_on_layouts(engine, plan);
-    for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+    for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         if (step->op) {
+            adapt_to_inputs(engine, step);
             TRY(step->op->run(&engine->workspace, step, error));
         } else {
             struct ggml_cgraph nodes = graph_slice(plan->graph, step->first, step->count);

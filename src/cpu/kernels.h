@@ -52,6 +52,29 @@ struct quant_kernels {
     void (*multiply)(const struct product_job *job);
 };
 
+#define STRIP_ROWS 256
+#define BAND_PANELS 8
+
+struct slab {
+    uint8_t *data;
+    int64_t row_count; // a multiple of STRIP_ROWS
+    size_t row_bytes;
+};
+
+// Integer products on slabs (see kernels/slabs.h). They give the same bits as those on panels.
+struct sparse_kernels {
+    // Both copy one band, between its consecutive panels and its slab.
+    void (*pack)(const uint8_t *panels, int64_t band, struct slab slab);
+    void (*unpack)(struct slab slab, int64_t band, uint8_t *panels);
+    // Appends to a quantised input a list of where it is not zero. Both together take at most `listed_bytes`.
+    size_t (*listed_bytes)(int64_t depth);
+    void (*list)(void *input, int64_t depth);
+    // The weights are one slab, and the inputs are listed. Always the whole job.
+    void (*multiply)(const struct product_job *job);
+    // With this share of its values live, one more input costs as much as it does on panels.
+    float even_density;
+};
+
 // Float arithmetic on rows in the standard layout. Inputs are floats.
 struct float_kernels {
     void (*to_float)(const void *row, float *values, int64_t count);
@@ -150,8 +173,9 @@ struct recurrent_kernels {
 struct kernels {
     const char *name;
     int lanes;
-    const struct quant_kernels *quant;  // by ggml type; all NULL where the type is not covered
-    const struct float_kernels *floats; // likewise
+    const struct quant_kernels *quant;   // by ggml type; all NULL where the type is not covered
+    const struct float_kernels *floats;  // likewise
+    const struct sparse_kernels *sparse; // likewise
     const struct row_kernels *rows;
     const struct recurrent_kernels *recurrent;
 };

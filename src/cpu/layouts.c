@@ -5,6 +5,13 @@
 
 #define CONVERSION_GRAIN_BYTES (64 * KIB)
 
+// Slabs pay while few inputs are live. The gap and the slow average keep weights from going to and fro.
+#define SLABS_BELOW_DENSITY 0.14f
+#define PANELS_ABOVE_DENSITY 0.18f
+#define DENSITY_MEMORY_USES 32
+
+#define SLAB_MAX_STRIPS 8
+
 struct region {
     uint8_t *data;
     size_t size_bytes;
@@ -12,6 +19,10 @@ struct region {
     enum ggml_type type;
     size_t row_bytes;
     int64_t matrix_rows;
+    int64_t slab_rows; // as they are or would be
+    bool may_have_slabs, has_slabs;
+    int use_count; // up to DENSITY_MEMORY_USES
+    float density; // the average of its inputs
 };
 
 static uintptr_t region_end(const struct region *region) {
@@ -61,15 +72,65 @@ static void convert_panels(void *context, int64_t first, int64_t end, int thread
     }
 }
 
+static size_t band_bytes(const struct kernels *kernels, const struct region *region) {
+    return region->row_bytes * BAND_PANELS * kernels->lanes;
+}
+
+static int64_t matrix_count(const struct region *region) {
+    return (int64_t)(region->size_bytes / region->row_bytes) / region->matrix_rows;
+}
+
+static void convert_slabs(void *context, int64_t first, int64_t end, int thread) {
+    (void)thread;
+    const struct conversion *conversion = context;
+    const struct region *region = conversion->region;
+    const struct kernels *kernels = conversion->workspace->kernels;
+    size_t row_bytes = region->row_bytes, slab_bytes = region->slab_rows * row_bytes;
+    uint8_t *copy = alloc_resized(NULL, slab_bytes);
+    int64_t per_matrix = region->matrix_rows / region->slab_rows;
+    for (int64_t index = first; index < end; index++) {
+        int64_t row = index / per_matrix * region->matrix_rows + index % per_matrix * region->slab_rows;
+        uint8_t *slab = region->data + row * row_bytes;
+        memcpy(copy, slab, slab_bytes);
+        for (int64_t band = 0; band < region->slab_rows / kernels->lanes / BAND_PANELS; band++) {
+            size_t at = band * band_bytes(kernels, region);
+            if (region->has_slabs) {
+                kernels->sparse[region->type].unpack((struct slab){copy, region->slab_rows, row_bytes}, band,
+                                                     slab + at);
+            } else {
+                kernels->sparse[region->type].pack(copy + at, band,
+                                                   (struct slab){slab, region->slab_rows, row_bytes});
+            }
+        }
+    }
+    free(copy);
+}
+
+static void set_slabs(const struct workspace *workspace, struct region *region, bool has_slabs) {
+    if (region->has_slabs == has_slabs) return;
+    struct conversion conversion = {workspace, region};
+    pool_run(workspace->pool, matrix_count(region) * (region->matrix_rows / region->slab_rows), 1,
+             convert_slabs, &conversion);
+    region->has_slabs = has_slabs;
+}
+
 // Lays out a proposed region, or restores a laid one.
-static void convert(struct layouts *layouts, const struct region *region) {
+static void convert(struct layouts *layouts, struct region *region) {
     const struct workspace *workspace = layouts->workspace;
     int lanes = workspace->kernels->lanes;
-    int64_t matrices = (int64_t)(region->size_bytes / region->row_bytes) / region->matrix_rows;
+    set_slabs(workspace, region, false);
     int64_t grain = (int64_t)(CONVERSION_GRAIN_BYTES / (lanes * region->row_bytes)) + 1;
     struct conversion conversion = {workspace, region};
-    pool_run(workspace->pool, matrices * (region->matrix_rows / lanes), grain, convert_panels, &conversion);
+    pool_run(workspace->pool, matrix_count(region) * (region->matrix_rows / lanes), grain, convert_panels,
+             &conversion);
     layouts->generation++;
+}
+
+// Memory delivers long runs faster, so slabs are as tall as they can be while the threads get equal shares.
+static int64_t choose_slab_rows(int64_t matrix_rows, int thread_count) {
+    int64_t strips = SLAB_MAX_STRIPS;
+    while (strips > 1 && matrix_rows / STRIP_ROWS % (strips * thread_count)) strips--;
+    return strips * STRIP_ROWS;
 }
 
 void layouts_release(struct layouts *layouts) {
@@ -87,6 +148,10 @@ void layouts_propose(struct layouts *layouts, const struct ggml_tensor *weights)
                             .row_bytes = weights->nb[1],
                             .matrix_rows = weights->ne[1]};
     if (region.row_bytes * kernels->lanes > THREAD_STAGING_BYTES) return;
+    region.slab_rows = choose_slab_rows(region.matrix_rows, layouts->workspace->thread_count);
+    region.may_have_slabs =
+        kernels->sparse[region.type].multiply && region.matrix_rows >= STRIP_ROWS &&
+        band_bytes(kernels, &region) + region.row_bytes * kernels->lanes <= THREAD_STAGING_BYTES;
     size_t index = first_after(layouts, region.data);
     if (starts_before_end(layouts, index, region.data, region.size_bytes)) return;
     if (layouts->count == layouts->capacity) {
@@ -126,6 +191,17 @@ bool layouts_holds(const struct layouts *layouts, const struct ggml_tensor *weig
            fits_panels(region, layouts->workspace->kernels->lanes, weights);
 }
 
+int64_t layouts_adapt(struct layouts *layouts, const struct ggml_tensor *weights, bool reads_slabs,
+                      float density) {
+    struct region *region = &layouts->regions[first_after(layouts, weights->data)];
+    if (!reads_slabs || ggml_nbytes(weights) != region->size_bytes) region->may_have_slabs = false;
+    region->use_count = MIN(region->use_count + 1, DENSITY_MEMORY_USES);
+    region->density += (density - region->density) / (float)region->use_count;
+    float limit = region->has_slabs ? PANELS_ABOVE_DENSITY : SLABS_BELOW_DENSITY;
+    set_slabs(layouts->workspace, region, region->may_have_slabs && region->density < limit);
+    return region->has_slabs ? region->slab_rows : 0;
+}
+
 void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes) {
     if (size_bytes == 0) return;
     for (size_t i = first_after(layouts, data); starts_before_end(layouts, i, data, size_bytes); i++) {
@@ -133,6 +209,28 @@ void layouts_expose(struct layouts *layouts, const void *data, size_t size_bytes
         if (region->state == REGION_LAID) convert(layouts, region);
         region->state = REGION_STANDARD;
     }
+}
+
+// A band that has been copied out of its slab.
+struct band_copy {
+    const uint8_t *place;
+    uint8_t *panels;
+};
+
+// The panel at `offset` in a matrix, which is copied out if a slab holds it.
+static const uint8_t *find_panel(const struct kernels *kernels, const struct region *region, uint8_t *matrix,
+                                 size_t offset, struct band_copy *copy) {
+    size_t slab_bytes = region->slab_rows * region->row_bytes, in_slab = offset % slab_bytes;
+    if (!region->has_slabs || (int64_t)(offset / slab_bytes) == region->matrix_rows / region->slab_rows)
+        return matrix + offset;
+    size_t in_band = in_slab % band_bytes(kernels, region);
+    if (copy->place != matrix + offset - in_band) {
+        copy->place = matrix + offset - in_band;
+        kernels->sparse[region->type].unpack(
+            (struct slab){matrix + offset - in_slab, region->slab_rows, region->row_bytes},
+            (int64_t)(in_slab / band_bytes(kernels, region)), copy->panels);
+    }
+    return copy->panels + in_band;
 }
 
 void layouts_read(const struct layouts *layouts, const uint8_t *data, size_t size_bytes, uint8_t *copy) {
@@ -144,6 +242,7 @@ void layouts_read(const struct layouts *layouts, const uint8_t *data, size_t siz
         if (region->state != REGION_LAID) continue;
         size_t panel_bytes = kernels->lanes * region->row_bytes;
         size_t matrix_bytes = region->matrix_rows * region->row_bytes;
+        struct band_copy band = {.panels = rows + panel_bytes};
         const uint8_t *end = MIN(data + size_bytes, region->data + region->size_bytes);
         for (const uint8_t *at = MAX(data, region->data), *stop; at < end; at = stop) {
             size_t in_matrix = (size_t)(at - region->data) % matrix_bytes;
@@ -151,7 +250,9 @@ void layouts_read(const struct layouts *layouts, const uint8_t *data, size_t siz
             size_t left_bytes = matrix_bytes - (in_matrix - in_panel);
             stop = at + MIN(MIN(panel_bytes, left_bytes) - in_panel, (size_t)(end - at));
             if (left_bytes < panel_bytes) continue; // the rows after a matrix's last panel
-            kernels->quant[region->type].extract(at - in_panel, region->row_bytes, 0, kernels->lanes, rows);
+            const uint8_t *panel = find_panel(kernels, region, region->data + (at - in_matrix - region->data),
+                                              in_matrix - in_panel, &band);
+            kernels->quant[region->type].extract(panel, region->row_bytes, 0, kernels->lanes, rows);
             memcpy(copy + (at - data), rows + in_panel, (size_t)(stop - at));
         }
     }

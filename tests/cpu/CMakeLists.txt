@@ -6,7 +6,7 @@ target_link_libraries(cpu_test_support PUBLIC caravan_cpu)
 add_executable(lend-ggml emulated/lend_ggml.c)
 target_link_libraries(lend-ggml PRIVATE caravan_base)
 
-foreach(name engine kernels layouts ops pool)
+foreach(name engine kernels layouts ops pool sparse)
   add_executable(cpu_${name}_test ${name}_test.c)
   target_link_libraries(cpu_${name}_test PRIVATE cpu_test_support)
   add_test(NAME cpu_${name} COMMAND cpu_${name}_test)

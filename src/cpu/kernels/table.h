@@ -3,4 +3,5 @@
 
 #include "cpu/kernels/vector.h"
 
+extern const struct sparse_kernels OF_THIS_SET(sparse_kernels)[GGML_TYPE_COUNT];
 extern const struct recurrent_kernels OF_THIS_SET(recurrent_kernels);

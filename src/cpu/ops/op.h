@@ -12,7 +12,10 @@ struct step {
     struct ggml_tensor *const *nodes;
     int first; // the index of nodes[0] in the graph
     int count;
-    bool is_laid; // the first source of nodes[0] is in the kernel layout
+    bool is_laid;       // the first source of nodes[0] is in the kernel layout
+    int64_t slab_rows;  // of each slab, if its rows are slabs as far as they fill them; else 0
+    bool expects_zeros; // in its second source
+    float density;      // the share of that source that is not zero in this run, if zeros are expected
 };
 
 struct op {

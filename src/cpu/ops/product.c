@@ -11,6 +11,9 @@
 #define PART_PANELS 2
 #define STAGED_PANELS 4
 
+// Turning slabs back into panels costs as much as a listed input with this share of its values live.
+#define UNPACKING_DENSITY 0.8f
+
 struct group {
     const uint8_t *matrix;
     int first_column;
@@ -21,7 +24,9 @@ struct product {
     const struct workspace *workspace;
     const struct ggml_tensor *weights;
     bool is_laid;
-    const struct quant_kernels *quant; // NULL for float arithmetic
+    int64_t slab_rows;
+    const struct sparse_kernels *sparse; // NULL unless the inputs are listed
+    const struct quant_kernels *quant;   // NULL for float arithmetic
     enum ggml_type input_type;
     size_t input_bytes; // 0 if the kernels read the rows where they are
     int input_capacity;
@@ -53,6 +58,18 @@ bool product_accepts(const struct kernels *kernels, const struct ggml_tensor *we
     return kernels->floats[weights->type].multiply && (inputs->type == GGML_TYPE_F32 || converts);
 }
 
+int64_t product_columns_per_matrix(const struct ggml_tensor *node) {
+    return MAX(ggml_nrows(node) / (node->src[0]->ne[2] * node->src[0]->ne[3]), 1);
+}
+
+static const struct sparse_kernels *choose_sparse(const struct kernels *kernels, const struct step *step) {
+    const struct ggml_tensor *node = step->nodes[0], *weights = node->src[0];
+    const struct sparse_kernels *sparse = &kernels->sparse[weights->type];
+    if (!step->slab_rows || sparse->listed_bytes(weights->ne[0]) > INPUTS_BYTES) return NULL;
+    float columns = (float)product_columns_per_matrix(node);
+    return step->density < sparse->even_density + UNPACKING_DENSITY / columns ? sparse : NULL;
+}
+
 struct product *product_begin(const struct workspace *workspace, const struct step *step) {
     const struct ggml_tensor *weights = step->nodes[0]->src[0];
     const struct quant_kernels *quant = &workspace->kernels->quant[weights->type];
@@ -60,14 +77,19 @@ struct product *product_begin(const struct workspace *workspace, const struct st
     product->workspace = workspace;
     product->weights = weights;
     product->is_laid = step->is_laid;
+    product->slab_rows = step->slab_rows;
+    product->sparse = choose_sparse(workspace->kernels, step);
     product->quant = quant->multiply ? quant : NULL;
     product->input_type = step->nodes[0]->src[1]->type;
     size_t bytes = product->input_type == GGML_TYPE_F32 ? 0 : weights->ne[0] * sizeof(float);
-    product->input_bytes = GGML_PAD(product->quant ? quant->input_bytes(weights->ne[0]) : bytes, 64);
+    if (product->quant)
+        bytes = (product->sparse ? product->sparse->listed_bytes : quant->input_bytes)(weights->ne[0]);
+    product->input_bytes = GGML_PAD(bytes, 64);
     // A power of two divides the usual batch sizes evenly.
     product->input_capacity = BATCH_MAX_COLUMNS;
     while (product->input_capacity * product->input_bytes > INPUTS_BYTES) product->input_capacity /= 2;
     product->part_count = (weights->ne[1] - 1) / (PART_PANELS * workspace->kernels->lanes) + 1;
+    if (product->sparse) product->part_count = weights->ne[1] / product->slab_rows;
     product->input_count = product->column_count = product->group_count = 0;
     return product;
 }
@@ -107,6 +129,7 @@ static void prepare_inputs(void *context, int64_t first, int64_t end, int thread
         void *input = product->prepared + index * product->input_bytes;
         if (product->quant) {
             product->quant->quantize(row, input, depth);
+            if (product->sparse) product->sparse->list(input, depth);
         } else {
             product->workspace->kernels->floats[product->input_type].to_float(row, input, depth);
         }
@@ -134,6 +157,29 @@ static void multiply_staged(const struct product *product, const struct product_
     }
 }
 
+// Without lists, slabs are turned back into panels, a band at a time, on the way to the dense kernels.
+static void multiply_slabs(const struct product *product, const struct product_job *job, uint8_t *staging) {
+    const struct kernels *kernels = product->workspace->kernels;
+    struct product_job piece = *job;
+    piece.row_count = product->sparse ? product->slab_rows : (int64_t)BAND_PANELS * kernels->lanes;
+    piece.parts = ALL_PARTS;
+    struct parts pieces =
+        parts_of(job->parts, (job->row_count - job->row_count % product->slab_rows) / piece.row_count);
+    for (int64_t index = pieces.first; index < pieces.end; index++) {
+        piece.first_row = index * piece.row_count;
+        int64_t in_slab = piece.first_row % product->slab_rows;
+        piece.weights = job->weights + (piece.first_row - in_slab) * job->row_stride;
+        if (product->sparse) {
+            product->sparse->multiply(&piece);
+            continue;
+        }
+        struct slab slab = {(uint8_t *)piece.weights, product->slab_rows, job->row_stride};
+        kernels->sparse[product->weights->type].unpack(slab, in_slab / piece.row_count, staging);
+        piece.weights = staging;
+        product->quant->multiply(&piece);
+    }
+}
+
 static void multiply_group(const struct product *product, const struct group *group, struct parts parts,
                            struct thread_scratch *scratch) {
     const struct kernels *kernels = product->workspace->kernels;
@@ -151,10 +197,15 @@ static void multiply_group(const struct product *product, const struct group *gr
         kernels->floats[weights->type].multiply(&job);
         return;
     }
-    struct product_job laid = job;
-    laid.row_count = product->is_laid ? job.row_count - job.row_count % kernels->lanes : 0;
-    if (laid.row_count > 0) product->quant->multiply(&laid);
-    if (laid.row_count < job.row_count) multiply_staged(product, &job, laid.row_count, scratch->staging);
+    int64_t slabs_end = product->slab_rows ? job.row_count - job.row_count % product->slab_rows : 0;
+    int64_t panels_end = product->is_laid ? job.row_count - job.row_count % kernels->lanes : 0;
+    struct product_job panels = job;
+    panels.weights += slabs_end * job.row_stride;
+    panels.first_row = slabs_end;
+    panels.row_count = panels_end - slabs_end;
+    if (slabs_end > 0) multiply_slabs(product, &job, scratch->staging);
+    if (panels.row_count > 0) product->quant->multiply(&panels);
+    if (panels_end < job.row_count) multiply_staged(product, &job, panels_end, scratch->staging);
 }
 
 static void multiply_parts(void *context, int64_t first, int64_t end, int thread) {
@@ -174,8 +225,8 @@ void product_flush(struct product *product) {
         pool_run(pool, product->input_count, GRAIN_INPUT_VALUES / depth + 1, prepare_inputs, product);
     }
     int64_t columns = product->column_count / product->group_count;
-    size_t part_bytes = (size_t)PART_PANELS * product->workspace->kernels->lanes *
-                        ggml_row_size(product->weights->type, depth);
+    size_t part_bytes =
+        (product->weights->ne[1] / product->part_count) * ggml_row_size(product->weights->type, depth);
     int64_t grain = (int64_t)(GRAIN_WEIGHT_BYTES / (part_bytes * (columns + 1) / 2)) + 1;
     pool_run(pool, product->group_count * product->part_count, grain, multiply_parts, product);
     product->input_count = product->column_count = product->group_count = 0;

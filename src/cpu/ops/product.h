@@ -12,6 +12,9 @@ struct product;
 bool product_accepts(const struct kernels *kernels, const struct ggml_tensor *weights,
                      const struct ggml_tensor *inputs, const struct ggml_tensor *outputs);
 
+// How many inputs each matrix of a product's weights has, on average.
+int64_t product_columns_per_matrix(const struct ggml_tensor *node);
+
 // An empty batch for the step's first two sources. It lives in the shared scratch.
 struct product *product_begin(const struct workspace *workspace, const struct step *step);
 
