@@ -19,7 +19,6 @@ from bench.text import english_text
 from tools.cache import MODELS_DIR, REAL_MODEL, cached
 from tools.programs import BIN_DIR, Command, ProgramError, run
 
-CHUNK_TOKENS = 512
 MICRO_BATCHES = (512, 1)
 BOUND = 2.0
 WEIGHT_TYPES = [
@@ -30,23 +29,31 @@ WEIGHT_TYPES = [
 
 
 @dataclass(frozen=True)
+class Sample:
+    """How much of the text is read. The second half of each chunk is scored."""
+
+    chunks: int
+    chunk_tokens: int
+
+
+@dataclass(frozen=True)
 class Divergence:
     mean_kl: float
     same_top_percent: float
     perplexity: float
 
 
-def _common_arguments(model: Path, logits: Path) -> Command:
+def _common_arguments(model: Path, logits: Path, sample: Sample) -> Command:
     return [
         "-m",
         model,
         "--kl-divergence-base",
         logits,
-        *f"-c {CHUNK_TOKENS} -b {CHUNK_TOKENS} -fa on".split(),
+        *f"-c {sample.chunk_tokens} -b {sample.chunk_tokens} -fa on".split(),
     ]
 
 
-def base_logits(model: Path, chunks: int) -> Path:
+def base_logits(model: Path, sample: Sample) -> Path:
     """The packaged build's predictions, kept for as long as model, text and program stay the same."""
     program, text = BIN_DIR / "llama-perplexity", english_text()
     with model.open("rb") as file:
@@ -58,22 +65,23 @@ def base_logits(model: Path, chunks: int) -> Path:
         run(
             [
                 program,
-                *_common_arguments(model, path),
+                *_common_arguments(model, path, sample),
                 "-p",
                 text,
                 "--no-escape",
                 "--chunks",
-                str(chunks),
+                str(sample.chunks),
                 "-dev",
                 "none",
             ]
         )
 
-    return cached(MODELS_DIR / "logits" / f"{model.stem}-{chunks}-{digest.hexdigest()[:16]}.kld", write)
+    name = f"{model.stem}-{sample.chunks}x{sample.chunk_tokens}-{digest.hexdigest()[:16]}.kld"
+    return cached(MODELS_DIR / "logits" / name, write)
 
 
-def measure(setup: Setup, model: Path, base: Path, micro_batch: int) -> Divergence:
-    arguments = [*_common_arguments(model, base), "--kl-divergence", "-ub", str(micro_batch)]
+def measure(setup: Setup, model: Path, base: Path, sample: Sample, micro_batch: int) -> Divergence:
+    arguments = [*_common_arguments(model, base, sample), "--kl-divergence", "-ub", str(micro_batch)]
     with setup.start() as client:
         result = client.run("llama-perplexity", arguments)
 
@@ -85,12 +93,12 @@ def measure(setup: Setup, model: Path, base: Path, micro_batch: int) -> Divergen
     return Divergence(figure("Mean +KLD"), figure("Same top p"), figure(r"Mean PPL\(Q\)"))
 
 
-def _compare(setups: list[Setup], model: Path, chunks: int) -> bool:
+def _compare(setups: list[Setup], model: Path, sample: Sample) -> bool:
     """Prints the table, and returns whether the first set-up is within the bound of each other."""
-    base = base_logits(model, chunks)
+    base = base_logits(model, sample)
     rows, within_bound = [], True
     for micro_batch in MICRO_BATCHES:
-        results = [measure(setup, model, base, micro_batch) for setup in setups]
+        results = [measure(setup, model, base, sample, micro_batch) for setup in setups]
         subject = results[0]
         within_bound &= all(subject.mean_kl <= BOUND * result.mean_kl for result in results[1:])
         for setup, result in zip(setups, results, strict=True):
@@ -116,9 +124,8 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--workers", type=positive, default=1, help="default: 1")
     parser.add_argument("--threads", type=positive, help="of each worker (default: 2 for one worker, else 1)")
     parser.add_argument("--split-mode", default="layer", choices=["layer", "tensor"], help="default: layer")
-    parser.add_argument(
-        "--chunks", type=positive, default=8, help=f"of {CHUNK_TOKENS} tokens each (default: 8)"
-    )
+    parser.add_argument("--chunks", type=positive, default=8, help="of the text (default: 8)")
+    parser.add_argument("--chunk-tokens", type=positive, default=512, help="default: 512")
     add_setup_options(parser)
     options = parser.parse_args()
     if options.model and not options.model.is_file():
@@ -145,13 +152,14 @@ def main() -> None:
     setups: list[Setup] = [caravan]
     if options.peer_libs:
         setups.append(Local(threads=caravan.distinct_cores, libraries=options.peer_libs))
+    sample = Sample(options.chunks, options.chunk_tokens)
     outside = []
     try:
         for model in _models(options):
             print(
-                f"{model.stem}, {options.chunks * CHUNK_TOKENS} tokens, -sm {options.split_mode}", flush=True
+                f"{model.stem}, {sample.chunks * sample.chunk_tokens} tokens, -sm {options.split_mode}", flush=True
             )
-            if not _compare(setups, model, options.chunks):
+            if not _compare(setups, model, sample):
                 outside.append(model.stem)
     except ProgramError as error:
         sys.exit(f"accuracy: {error}")
