@@ -30,12 +30,16 @@ def worker_on(lab, host, *arguments, prefix=(), **options):
 
 
 def memory_limit(lab, mib):
+    return group_limit(lab, "memory", "memory.limit_in_bytes", "memory.max", mib << 20)
+
+
+def group_limit(lab, controller, legacy_file, unified_file, value):
     """The prefix that runs a command in a new control group, below this process's own."""
     groups = Path("/proc/self/cgroup").read_text()
-    if legacy := re.search(r":memory:(.*)", groups):
-        parent, limit = f"/sys/fs/cgroup/memory{legacy[1]}", "memory.limit_in_bytes"
+    if legacy := re.search(rf"[:,]{controller}(?:,[^:]*)?:(.*)", groups):
+        parent, limit = f"/sys/fs/cgroup/{controller}{legacy[1]}", legacy_file
     else:
-        parent, limit = f"/sys/fs/cgroup{re.search(r'0::(.*)', groups)[1]}", "memory.max"
+        parent, limit = f"/sys/fs/cgroup{re.search(r'0::(.*)', groups)[1]}", unified_file
     group = Path(parent) / f"caravan-{secrets.token_hex(4)}"
     members = group / "cgroup.procs"
 
@@ -46,9 +50,9 @@ def memory_limit(lab, mib):
     try:
         group.mkdir()
         lab.cleanup.callback(remove)
-        (group / limit).write_text(str(mib << 20))
+        (group / limit).write_text(str(value))
     except OSError as error:
-        unavailable(f"cannot make a control group with a memory limit ({error})")
+        unavailable(f"cannot make a control group with a {controller} limit ({error})")
     return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members]
 
 

@@ -1,19 +1,13 @@
-// How many threads are worth running. Only Linux tells more than the count of processors.
+// How many threads are worth running.
 #include "base/alloc.h"
 #include "base/cgroup.h"
 #include "cpu/engine.h"
 
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-static int online_processors(void) {
-    return (int)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
-}
-
-#ifdef __linux__
-#include <sched.h>
 
 // The first two numbers in a file; 0 for each that is missing.
 static void read_numbers(const char *folder, const char *name, long long numbers[2]) {
@@ -29,17 +23,15 @@ static void read_numbers(const char *folder, const char *name, long long numbers
 // A core goes by the number of its first hardware thread.
 static int physical_cores(void) {
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return online_processors();
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return (int)sysconf(_SC_NPROCESSORS_ONLN);
     bool is_counted[CPU_SETSIZE] = {false};
     int count = 0;
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, &allowed)) continue;
         char folder[64];
-        long long siblings[2];
+        uint64_t core = cpu;
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
-        read_numbers(folder, "thread_siblings_list", siblings);
-        long long core = access(folder, F_OK) == 0 ? siblings[0] : cpu;
-        if (core < 0 || core >= CPU_SETSIZE) continue;
+        if (!kernel_file_number(folder, "thread_siblings_list", "", &core) || core >= CPU_SETSIZE) core = cpu;
         count += !is_counted[core];
         is_counted[core] = true;
     }
@@ -63,8 +55,3 @@ int engine_default_thread_count(void) {
     cgroup_visit("cpu", apply_group_limit, &count);
     return MAX(count, 1);
 }
-#else
-int engine_default_thread_count(void) {
-    return online_processors();
-}
-#endif
