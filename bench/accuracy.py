@@ -125,7 +125,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--threads", type=positive, help="of each worker (default: 2 for one worker, else 1)")
     parser.add_argument("--split-mode", default="layer", choices=["layer", "tensor"], help="default: layer")
     parser.add_argument("--chunks", type=positive, default=8, help="of the text (default: 8)")
-    parser.add_argument("--chunk-tokens", type=positive, default=512, help="default: 512")
+    parser.add_argument("--chunk-tokens", type=positive, default=512, choices=[256, 512], help="default: 512")
     add_setup_options(parser)
     options = parser.parse_args()
     if options.model and not options.model.is_file():
@@ -157,7 +157,8 @@ def main() -> None:
     try:
         for model in _models(options):
             print(
-                f"{model.stem}, {sample.chunks * sample.chunk_tokens} tokens, -sm {options.split_mode}", flush=True
+                f"{model.stem}, {sample.chunks * sample.chunk_tokens} tokens, -sm {options.split_mode}",
+                flush=True,
             )
             if not _compare(setups, model, sample):
                 outside.append(model.stem)

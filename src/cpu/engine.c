@@ -160,7 +160,7 @@ static void adapt_to_inputs(struct engine *engine, struct step *step) {
     if (!step->is_laid) return;
     step->density = step->expects_zeros ? sparsity_sample_density(node->src[1]) : 1.0f;
     step->slab_rows = layouts_adapt(&engine->layouts, node->src[0], step->op->weights == WEIGHTS_WANT_PANELS,
-                                    sparsity_of_batch(node, step->density));
+                                    sparsity_of_batch(engine->workspace.kernels, node, step->density));
 }
 
 status engine_run(struct engine *engine, struct engine_plan *plan, struct error *error) {

@@ -47,10 +47,11 @@ bool sparsity_is_expected(const struct ggml_tensor *tensor) {
 }
 
 // Panels serve a small batch for little more than one input, while on slabs each input pays in full. A large
-// batch costs about the same on both, and tells what the tokens after it will be like.
-float sparsity_of_batch(const struct ggml_tensor *product, float density) {
+// batch gains from slabs only below the even density.
+float sparsity_of_batch(const struct kernels *kernels, const struct ggml_tensor *product, float density) {
     int64_t columns = product_columns_per_matrix(product);
-    return MIN(columns <= SMALL_BATCH_COLUMNS ? density * (float)columns : density, MOST_DENSITY);
+    if (columns <= SMALL_BATCH_COLUMNS) return MIN(density * (float)columns, MOST_DENSITY);
+    return density < kernels->sparse[product->src[0]->type].even_density ? density : MOST_DENSITY;
 }
 
 float sparsity_sample_density(const struct ggml_tensor *tensor) {

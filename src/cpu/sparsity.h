@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/ggml_abi.h"
-#include "base/status.h"
+#include "cpu/kernels.h"
 
 // Reads CARAVAN_CPU_SPARSITY, which is on unless it says otherwise.
 MUST_CHECK status sparsity_setting(bool *is_on, struct error *error);
@@ -11,7 +11,7 @@ MUST_CHECK status sparsity_setting(bool *is_on, struct error *error);
 bool sparsity_is_expected(const struct ggml_tensor *tensor);
 
 // The density by which to choose the layout of a product's weights, given that of its inputs.
-float sparsity_of_batch(const struct ggml_tensor *product, float density);
+float sparsity_of_batch(const struct kernels *kernels, const struct ggml_tensor *product, float density);
 
 // About what share of a tensor's values is not zero. It must have rows of floats.
 float sparsity_sample_density(const struct ggml_tensor *tensor);

@@ -76,7 +76,7 @@ static void test_products(struct rig *rig) {
     static const struct {
         enum form form;
         int columns, live_percent;
-    } cases[] = {{GATED, 1, 12},    {SQUARED, 1, 0},  {SQUARED, 1, 1}, {SQUARED, 50, 2}, {SQUARED, 3, 10},
+    } cases[] = {{GATED, 1, 12},    {SQUARED, 1, 0},  {SQUARED, 1, 1}, {SQUARED, 50, 1}, {SQUARED, 3, 10},
                  {BY_EXPERT, 4, 3}, {INFINITE, 1, 0}, {GATED, 1, 100}, {GATED, 3, 70}};
     for (int i = 0; i < 3; i++) check_product(rig, SQUARED, 1, 0);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
