@@ -23,6 +23,7 @@
 // clang-format on
 
 #define QUADS_AHEAD 20
+#define INPUT_AHEAD_BYTES 768
 #define STRIP_PANELS (STRIP_ROWS / LANES)
 #define STRIP_RUN_BYTES ((size_t)STRIP_ROWS / 2)
 #define PASS_COLUMNS 32
@@ -133,6 +134,7 @@ INLINE void unpack_fields(struct sparse_type type, const uint8_t *restrict first
                           struct fields *restrict fields) {
     const struct unpacker *unpacker = type.unpacker;
     const struct tile tile = {.type = unpacker};
+    if (!unpacker->codes) __builtin_unreachable(); // types with code books have no slabs
     KEEP_LOOP for (size_t p = 0; p < STRIP_PANELS; p++) {
         const uint8_t *before = first + p % STREAMS * stream_bytes + p / STREAMS * field_bytes(type) * LANES;
         const uint8_t *after = before - (size_t)code_bytes(type) * LANES;
@@ -191,6 +193,7 @@ INLINE void fetch_more(struct sparse_type type, const struct product_job *job, s
     const struct quad *quad = cursor->fetching;
     const size_t run_bytes = job->row_count / 2;
     if (quad->block == NO_BLOCK) return;
+    prefetch(quad, INPUT_AHEAD_BYTES); // another core may have written the input
     const uint8_t *block =
         job->weights + quad->block * run_bytes * 2 * code_bytes(type) + cursor->fetched_bytes;
     UNROLL for (size_t at = 0; at < STRIP_RUN_BYTES; at += CACHE_LINE_BYTES) {
@@ -205,6 +208,8 @@ INLINE void fetch_more(struct sparse_type type, const struct product_job *job, s
 INLINE void finish_block(const struct unpacker *type, const uint8_t *restrict input,
                          struct pass *restrict pass, float *restrict sums) {
     const struct fields *fields = &pass->fields;
+    prefetch(input, 2 * input_block_bytes(type) + input_word_at(type, 0));
+    prefetch(input, 2 * input_block_bytes(type) + input_scale_at(type, 0));
     const vec_f scale = input_scale((struct tile){.type = type}, input, 0);
     KEEP_LOOP for (int p = 0; p < STRIP_PANELS; p++, sums += LANES) {
         vec_f value = vec_to_float(pass->totals[p]) * fields->factors[p];
