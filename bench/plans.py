@@ -27,7 +27,7 @@ from bench.table import print_table, spread
 from tools.cache import cached, model_path
 from tools.network import network, obstacle
 from tools.process import listening_address
-from tools.programs import CARAVAN, ProgramError, run
+from tools.programs import CARAVAN, Command, ProgramError, run
 from tools.timing_model import LLAMA_1B, write_timing_model
 
 SHAPE = replace(LLAMA_1B, layers=8, vocabulary=32_000, tied_output=False)
@@ -130,7 +130,7 @@ def _started(scenario: Scenario, model: Path) -> Iterator[Cluster]:
                 options += ["-m", str(round(machine.memory * model.stat().st_size / 2**20))]
             if machine.megabits:
                 hosts.limit_rate(machine.megabits, [host])
-            command = [
+            command: Command = [
                 *host.enter,
                 *pinned_to((core,)),
                 CARAVAN,

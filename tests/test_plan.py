@@ -11,6 +11,7 @@ from tests.support.lab import Worker
 from tests.support.models import buffers_mib
 from tests.support.privileged import make_network, worker_on
 from tests.support.serving import LARGE_CACHE, Endpoint, attempt_plan, placed_workers, plan
+from tools.architectures import Qwen35
 from tools.llama_file import Shape
 from tools.programs import BIN_DIR, run
 from tools.small_model import DENSE
@@ -59,6 +60,15 @@ def test_the_context_is_as_long_as_there_is_room_for(lab):
     (stage,) = made["placement"]["stages"]
     assert made["context"] > 16384
     assert made["context"] * 4096 <= stage["cache_bytes"] < 130 << 20
+
+
+def test_uneven_caches_are_learnt_from_llama_cpp(lab):
+    """Only the last of four layers has a cache, of 64 MiB, so two workers cannot share it."""
+    path = lab.folder / "hybrid.gguf"
+    write_timing_model(path, Qwen35(4, 256, 512, 4, 1, 256, 512, 1 << 16), "q8_0")
+    workers = [lab.worker("-m", 62), lab.worker("-m", 62)]
+    options = ["--no-local", "--", "-c", 1 << 16, "-np", 1, "-ub", 4, "-sm", "layer"]
+    assert "and 122 MiB are available, but" in attempt_plan(lab, path, workers, *options).refusal()
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ def test_discovered_workers_serve_a_chat_and_outlive_one_of_them(lab, dense):
     killed = on_host(here, kill_in_mid_answer)
     server.await_start()
     on_host(here, lambda: server.assert_recites(dense))
-    assert time.monotonic() - killed < 15
+    seconds = time.monotonic() - killed
+    print(f"answered again after {seconds:.1f} s")
+    assert seconds < 15
     assert f"caravan: worker {victim}" in server.process.log()
     assert len(set(server.placed_workers()) - {victim}) == 2
 

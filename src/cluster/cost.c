@@ -51,11 +51,12 @@ static void estimate_by_layer(const struct problem *problem, const struct placem
         unsigned end = first + placement->stages[i].share;
         unsigned layers = MIN(end, shape->layer_count) - first;
         struct work work = model_work(shape, first, end);
-        estimate->loads[i] =
-            (struct load){.weight_bytes = work.stored_bytes,
-                          .cache_bytes = footprint->cache_bytes * layers / shape->layer_count,
-                          .compute_bytes = end > shape->layer_count ? footprint->last_compute_bytes
-                                                                    : footprint->compute_bytes};
+        estimate->loads[i] = (struct load){
+            .weight_bytes = work.stored_bytes,
+            .cache_bytes = footprint->cache_bytes * layers / shape->layer_count +
+                           problem->cache_skew_before[first + layers] - problem->cache_skew_before[first],
+            .compute_bytes =
+                end > shape->layer_count ? footprint->last_compute_bytes : footprint->compute_bytes};
         token += crossing_seconds(link, activation_bytes) + layers * device->layer_seconds +
                  work.read_bytes / device->bytes_per_second;
         // Only the last token of a prompt goes through the head.

@@ -18,6 +18,8 @@ struct problem {
     const struct measurements *measurements;
     struct footprint footprint;
     double room_bytes[MAX_DEVICES];
+    double cache_skew_before[MAX_MODEL_LAYERS +
+                             1]; // running totals of the bytes by which caches exceed the mean
     uint64_t batch;
     uint64_t micro_batch;
 };

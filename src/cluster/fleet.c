@@ -20,10 +20,12 @@ static void add_worker(struct fleet *fleet, const struct contact *contact, const
     unsigned machine = 0;
     while (strcmp(hosts[machine], hosts[worker]) != 0) machine++;
     for (size_t i = 0; i < description->device_count; i++) {
+        const json_t *report = json_array_get(json_object_get(contact->report, "devices"), i);
         measurements->devices[measurements->device_count++] =
             (struct device_facts){.worker = worker,
                                   .machine = machine,
                                   .is_on_this_machine = contact->is_this_machine,
+                                  .has_vram_budget = json_number_at(report, "vram_budget_bytes") > 0,
                                   .description = description->devices[i]};
     }
 }

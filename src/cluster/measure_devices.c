@@ -12,7 +12,7 @@
 #define MAX_LAYERS 32
 #define CPU_PROMPT_TOKENS 128
 #define GPU_PROMPT_TOKENS 512
-#define LEAST_PROMPT_TOKENS 8
+#define LEAST_PROMPT_TOKENS 16
 #define PILOT_PRODUCTS 8
 
 #define SIDE_STEP 256 // a whole number of blocks of any type
@@ -24,9 +24,9 @@
 #define SAMPLE_SECONDS 0.025
 #define PATIENCE_SECONDS 0.4 // a graph that takes longer is timed once
 
-// The small chain costs only what every node costs: it is the large one less the reading. The pilot goes
-// first, and keeps a slow device from being given more than it can soon do.
-enum graph { GRAPH_GENERATION, GRAPH_PROMPT, GRAPH_SMALL, GRAPH_PILOT, GRAPH_COUNT };
+// The small chain costs only what every node costs: it is the large one less the reading. The pilots go
+// first, and keep a slow device from being given more than it can soon do.
+enum graph { GRAPH_GENERATION, GRAPH_PROMPT, GRAPH_SMALL, GRAPH_PILOT, GRAPH_PROMPT_PILOT, GRAPH_COUNT };
 
 struct chain {
     struct ggml_cgraph *graph;
@@ -86,19 +86,21 @@ static double layer_bytes_at(const struct layer_sample *sample, int64_t side) {
     return bytes;
 }
 
-static void build_pilot(struct subject *subject) {
+static void build_pilots(struct subject *subject) {
     int64_t side = subject->facts->free_bytes < 256.0 * MIB ? SIDE_STEP : 8 * SIDE_STEP;
     enum ggml_type type = subject->sample->types[subject->sample->matrix_count / 2];
     struct ggml_tensor *matrix = ggml_new_tensor_2d(subject->leaves, type, side, side);
     struct chain *pilot = begin_chain(subject, GRAPH_PILOT, side, 1);
     for (int i = 0; i < PILOT_PRODUCTS; i++) extend_chain(subject, pilot, matrix);
+    extend_chain(subject, begin_chain(subject, GRAPH_PROMPT_PILOT, side, LEAST_PROMPT_TOKENS), matrix);
 }
 
-static void build_chains(struct subject *subject, const struct measuring *measuring, double pilot_seconds) {
+static void build_chains(struct subject *subject, const struct measuring *measuring) {
     const struct layer_sample *sample = subject->sample;
     bool is_cpu = subject->facts->description.is_cpu;
     double budget = fmin(subject->facts->free_bytes / 2, is_cpu ? CPU_WEIGHT_BYTES : GPU_WEIGHT_BYTES);
-    double pilot_rate = subject->chains[GRAPH_PILOT].work.read_bytes / pilot_seconds;
+    const struct chain *pilots = &subject->chains[GRAPH_PILOT];
+    double pilot_rate = pilots[0].work.read_bytes / pilots[0].samples[0];
     budget = fmin(budget, pilot_rate * PATIENCE_SECONDS / 2);
     double matrix_size = sample->multiply_adds / (double)sample->matrix_count;
     int64_t side = MAX(llround(sqrt(matrix_size) / SIDE_STEP), 2) * SIDE_STEP;
@@ -109,10 +111,9 @@ static void build_chains(struct subject *subject, const struct measuring *measur
         (int)fmax(budget / (layer_bytes_at(sample, side) + layer_bytes_at(sample, SIDE_STEP)), 1);
     subject->layer_count = MIN(MIN(affordable, MAX_LAYERS), (int)measuring->layer_count);
     int64_t tokens = MIN((int64_t)measuring->micro_batch, is_cpu ? CPU_PROMPT_TOKENS : GPU_PROMPT_TOKENS);
-    // A token of a prompt is several times quicker than a generated one.
-    while (tokens > LEAST_PROMPT_TOKENS &&
-           (double)tokens * layer_bytes_at(sample, side) / pilot_rate > 4 * PATIENCE_SECONDS)
-        tokens /= 2;
+    double token_seconds = (double)(side * side) * (double)sample->matrix_count /
+                           pilots[1].work.multiply_adds * pilots[1].samples[0] / LEAST_PROMPT_TOKENS;
+    while (tokens > LEAST_PROMPT_TOKENS && (double)tokens * token_seconds > PATIENCE_SECONDS) tokens /= 2;
 
     struct chain *large = begin_chain(subject, GRAPH_GENERATION, side, 1);
     struct chain *small = begin_chain(subject, GRAPH_SMALL, SIDE_STEP, 1);
@@ -201,11 +202,11 @@ static void conclude(struct subject *subject) {
 }
 
 // Two CPU devices of one machine share its memory bus, and perhaps its cores.
-static double find_crowding(struct subject *pair[2], enum graph graph) {
+static double find_crowding(struct subject *pair[2], enum graph graph, size_t rounds) {
     double alone[2] = {seconds_of(pair[0], graph), seconds_of(pair[1], graph)};
     double wanted = fmax(fmax(alone[0], alone[1]), 2 * SAMPLE_SECONDS);
     double samples[ROUNDS];
-    size_t count = graph == GRAPH_GENERATION && wanted < PATIENCE_SECONDS ? ROUNDS : 1;
+    size_t count = graph == GRAPH_GENERATION && wanted < PATIENCE_SECONDS ? rounds : 1;
     for (size_t round = 0; round < count; round++) {
         float results[2];
         double expected = 0;
@@ -221,13 +222,16 @@ static double find_crowding(struct subject *pair[2], enum graph graph) {
     return fmax(median_of(samples, count), 0);
 }
 
-static void measure_crowding(struct subject *first, struct subject *second, const struct device_facts *all) {
+static void measure_crowding(struct subject *first, struct subject *second,
+                             const struct measurements *measurements) {
+    const struct device_facts *all = measurements->devices;
+    size_t rounds = measurements->device_count > 4 ? 1 : ROUNDS; // the pairs are many
     struct device_facts *one = first->facts;
     struct device_facts *other = second->facts;
     if (one->machine != other->machine || !one->description.is_cpu || !other->description.is_cpu) return;
     for (int phase = 0; phase < PHASE_COUNT; phase++) {
         double crowding = find_crowding((struct subject *[]){first, second},
-                                        phase == PHASE_PROMPT ? GRAPH_PROMPT : GRAPH_GENERATION);
+                                        phase == PHASE_PROMPT ? GRAPH_PROMPT : GRAPH_GENERATION, rounds);
         one->crowding[phase][other - all] = other->crowding[phase][one - all] = crowding;
     }
 }
@@ -257,14 +261,14 @@ static size_t prepare(ggml_backend_t *backends, struct measuring *measuring, str
                                              .sample = &measuring->sample,
                                              .leaves = ggml_init(sizes),
                                              .nodes = ggml_init(sizes)};
-        build_pilot(&subjects[piloted]);
+        build_pilots(&subjects[piloted]);
         piloted += allocate(&subjects[piloted], GRAPH_PILOT, GRAPH_COUNT);
     }
     warm_up(subjects, piloted, GRAPH_PILOT, GRAPH_COUNT);
     for (size_t i = 0; i < piloted; i++) {
-        double seconds =
-            fmin(time_runs(&subjects[i], GRAPH_PILOT, 1), time_runs(&subjects[i], GRAPH_PILOT, 1));
-        build_chains(&subjects[i], measuring, seconds);
+        for (enum graph graph = GRAPH_PILOT; graph < GRAPH_COUNT; graph++)
+            subjects[i].chains[graph].samples[0] = time_runs(&subjects[i], graph, 1);
+        build_chains(&subjects[i], measuring);
     }
     size_t count = 0;
     for (size_t i = 0; i < piloted; i++) {
@@ -285,7 +289,6 @@ void measure_devices(ggml_backend_t *backends, struct measuring *measuring) {
     }
     for (size_t i = 0; i < count; i++) {
         conclude(&subjects[i]);
-        for (size_t j = 0; j < i; j++)
-            measure_crowding(&subjects[j], &subjects[i], measuring->measurements.devices);
+        for (size_t j = 0; j < i; j++) measure_crowding(&subjects[j], &subjects[i], &measuring->measurements);
     }
 }

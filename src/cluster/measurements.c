@@ -45,7 +45,7 @@ static void drop_excess_workers(struct measuring *measuring) {
 static bool shares_ram(const struct device_facts *device) {
     const char *name = device->description.name;
     ggml_backend_dev_t own = device->is_on_this_machine ? ggml_backend_dev_by_name(name) : NULL;
-    return own && (ggml_backend_dev_type(own) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
+    return own && (device->has_vram_budget || ggml_backend_dev_type(own) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
                    strcmp(ggml_backend_reg_name(ggml_backend_dev_backend_reg(own)), "MTL") == 0);
 }
 

@@ -13,10 +13,11 @@ struct device_facts {
     size_t worker;    // among the members
     unsigned machine; // equal for devices on one machine
     bool is_on_this_machine;
+    bool has_vram_budget; // its memory is RAM, of which it keeps a part on the GPU
     struct device_description description;
 
     // Measured:
-    bool shares_ram; // an integrated GPU of this machine
+    bool shares_ram; // a GPU of this machine that is integrated or has a budget
     double free_bytes;
     double bytes_per_second; // 0 if it had too little memory to be measured
     double multiply_adds_per_second;

@@ -8,6 +8,8 @@
 
 #define PROMPT_WEIGHT 0.5
 #define DEVICE_SURCHARGE 0.015
+#define UNEVEN_SURCHARGE                                                                                     \
+    0.025 // so that noise in the measurements does not tilt a tensor split of equal devices
 
 // Of each device, when a tensor split is even.
 #define EVEN_SHARE 24
@@ -22,8 +24,12 @@ struct search {
 
 double candidate_score(const struct candidate *candidate) {
     const double *seconds = candidate->estimate.seconds;
+    const struct placement *placement = &candidate->placement;
+    bool is_uneven = false;
+    for (size_t i = 1; i < placement->count && placement->split == SPLIT_TENSOR; i++)
+        is_uneven |= placement->stages[i].share != placement->stages[0].share;
     return (seconds[PHASE_GENERATION] + PROMPT_WEIGHT * seconds[PHASE_PROMPT]) *
-           (1 + DEVICE_SURCHARGE * (double)(candidate->placement.count - 1));
+           (1 + DEVICE_SURCHARGE * (double)(placement->count - 1) + UNEVEN_SURCHARGE * is_uneven);
 }
 
 bool candidate_beats(const struct candidate *candidate, const struct candidate *rival) {
@@ -205,7 +211,7 @@ struct candidate placement_search(const struct problem *problem, enum split spli
     }
     struct candidate best = {0};
     for (enum merit merit = 0; merit < MERIT_COUNT; merit++) {
-        for (size_t count = 2; count <= search.usable_count; count++) {
+        for (size_t count = search.usable_count; count >= 2; count = count * 3 / 4) {
             search.best = (struct candidate){0};
             consider_devices(&search, leaders(&search, split, merit, count));
             if (search.best.placement.count) climb(&search);

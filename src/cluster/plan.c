@@ -12,7 +12,7 @@
 
 #define CONTEXT_STEP 256
 #define CLIENT_BYTES (256.0 * MIB) // llama-server's own, besides its buffers
-#define MAX_CORRECTIONS 8
+#define MAX_CORRECTIONS 12
 
 status order_locate(struct order *order, struct error *error) {
     const struct server_options *options = &order->options;
@@ -57,7 +57,7 @@ static void find_room(struct plan *plan) {
     }
 }
 
-static status refuse(const struct plan *plan, struct error *error) {
+static status refuse(const struct plan *plan, const double *room_bytes, struct error *error) {
     const struct problem *problem = &plan->problem;
     const struct candidate *nearest = &plan->chosen;
     struct load needed = {0};
@@ -68,7 +68,7 @@ static status refuse(const struct plan *plan, struct error *error) {
         needed.compute_bytes += load->compute_bytes;
     }
     double available = 0;
-    for (size_t i = 0; i < problem->measurements->device_count; i++) available += problem->room_bytes[i];
+    for (size_t i = 0; i < problem->measurements->device_count; i++) available += room_bytes[i];
     error_format(error,
                  "the model does not fit: it needs %.0f MiB (%.0f of weights, %.0f of KV cache for %" PRIu64
                  " tokens, %.0f of compute buffers) and %.0f MiB are available",
@@ -96,7 +96,7 @@ static status choose(struct plan *plan, struct error *error) {
         is_allowed |= wanted == SPLIT_LAYER && split == SPLIT_NONE;
         if (is_allowed && candidate_beats(best, &plan->chosen)) plan->chosen = *best;
     }
-    if (plan->chosen.placement.count) return candidate_fits(&plan->chosen) ? STATUS_OK : refuse(plan, error);
+    if (plan->chosen.placement.count) return STATUS_OK;
     if (!*plan->tensor_refusal.text) return FAIL(error, STATUS_UNSUPPORTED, "-sm tensor needs two devices");
     return FAIL(error, STATUS_UNSUPPORTED, "llama.cpp refuses -sm tensor here: %s",
                 plan->tensor_refusal.text);
@@ -111,8 +111,9 @@ static void lengthen_context(struct plan *plan, const struct footprints *footpri
     for (size_t i = 0; i < placement->count; i++) {
         unsigned device = placement->stages[i].device;
         double kept = (problem.room_bytes[device] - load_bytes(&estimate->loads[i])) / 2;
-        bool is_cpu = problem.measurements->devices[device].description.is_cpu;
-        problem.room_bytes[device] -= is_cpu ? kept : fmin(kept, 1024.0 * MIB);
+        const struct device_facts *facts = &problem.measurements->devices[device];
+        if (facts->has_vram_budget) limit = 0; // its cache would take the place of experts
+        problem.room_bytes[device] -= facts->description.is_cpu ? kept : fmin(kept, 1024.0 * MIB);
     }
     uint64_t least = footprints->contexts[0];
     for (plan->context = MAX(limit, least);;
@@ -124,25 +125,42 @@ static void lengthen_context(struct plan *plan, const struct footprints *footpri
     estimate->missing_bytes = 0;
 }
 
-// The search takes every layer's cache to be alike, so llama.cpp has the last word. A device that it finds
-// too small is charged for what the search overlooked there.
-static status check_sizes(struct plan *plan, const double *room_bytes, double *overlooked_bytes, bool *fits,
+// The search starts by taking all layers' caches to be alike. This spreads what a stage turned out to have
+// more or less over its layers, and charges its device for anything else that was overlooked.
+static void learn(struct problem *problem, const struct candidate *expected, const struct load *told,
+                  const double *room_bytes) {
+    unsigned layer = 0;
+    double skew = 0;
+    for (size_t i = 0; i < expected->placement.count; i++) {
+        const struct stage *stage = &expected->placement.stages[i];
+        const struct load *load = &expected->estimate.loads[i];
+        unsigned layers = MIN(stage->share, problem->shape->layer_count - layer);
+        double cache_bytes = told[i].cache_bytes - load->cache_bytes;
+        for (unsigned step = 0; step < layers; step++) {
+            skew += cache_bytes / layers;
+            problem->cache_skew_before[++layer] += skew;
+        }
+        if (load_bytes(&told[i]) <= room_bytes[stage->device]) continue;
+        double other_bytes = load_bytes(&told[i]) - load_bytes(load) - (layers ? cache_bytes : 0);
+        problem->room_bytes[stage->device] =
+            fmin(problem->room_bytes[stage->device], room_bytes[stage->device] - other_bytes);
+    }
+}
+
+// llama.cpp has the last word on sizes. Of a tensor split it tells only their sum, which is known.
+static status check_sizes(const struct plan *plan, const double *room_bytes, struct load *told, bool *fits,
                           struct error *error) {
-    struct candidate *chosen = &plan->chosen;
+    const struct candidate *chosen = &plan->chosen;
+    memcpy(told, chosen->estimate.loads, sizeof chosen->estimate.loads);
     *fits = true;
-    if (chosen->placement.split == SPLIT_TENSOR) return STATUS_OK; // it tells only their sum
+    if (chosen->placement.split == SPLIT_TENSOR) return STATUS_OK;
     struct sizes sizes;
     TRY(sizes_of_plan(plan, &sizes, error));
     for (size_t i = 0; i < MIN(chosen->placement.count, sizes.device_count); i++) {
-        struct load *load = &chosen->estimate.loads[i];
-        unsigned device = chosen->placement.stages[i].device;
-        double expected = load_bytes(load);
-        const struct device_sizes *told = &sizes.devices[i];
-        *load =
-            (struct load){told->weight_bytes, told->cache_bytes, told->compute_bytes, load->companion_bytes};
-        if (load_bytes(load) <= room_bytes[device]) continue;
-        overlooked_bytes[device] = load_bytes(load) - expected;
-        *fits = false;
+        const struct device_sizes *row = &sizes.devices[i];
+        told[i] =
+            (struct load){row->weight_bytes, row->cache_bytes, row->compute_bytes, told[i].companion_bytes};
+        *fits &= load_bytes(&told[i]) <= room_bytes[chosen->placement.stages[i].device];
     }
     return STATUS_OK;
 }
@@ -154,21 +172,21 @@ static status settle(struct plan *plan, const struct footprints *footprints, str
     for (int attempt = 0; attempt < MAX_CORRECTIONS; attempt++) {
         plan->context = footprints->contexts[0];
         TRY(choose(plan, error));
+        if (!candidate_fits(&plan->chosen)) return refuse(plan, room_bytes, error);
         lengthen_context(plan, footprints, limit);
-        double overlooked_bytes[MAX_DEVICES] = {0};
+        struct load told[MAX_DEVICES];
         bool fits = false;
-        TRY(check_sizes(plan, room_bytes, overlooked_bytes, &fits, error));
+        TRY(check_sizes(plan, room_bytes, told, &fits, error));
         if (fits) {
+            memcpy(plan->chosen.estimate.loads, told, sizeof told);
             memcpy(plan->problem.room_bytes, room_bytes, sizeof room_bytes);
             return STATUS_OK;
         }
-        if (plan->context > footprints->contexts[0]) {
+        if (plan->context == footprints->contexts[0]) {
+            learn(&plan->problem, &plan->chosen, told, room_bytes);
+        } else {
             limit = attempt < 2 ? plan->context / 2 / CONTEXT_STEP * CONTEXT_STEP : 0;
-            continue;
         }
-        for (size_t i = 0; i < MAX_DEVICES; i++)
-            plan->problem.room_bytes[i] =
-                fmin(plan->problem.room_bytes[i], room_bytes[i] - overlooked_bytes[i]);
     }
     return FAIL(
         error, STATUS_NO_MEMORY,
