@@ -99,7 +99,9 @@ def test_llama_cpp_says_when_it_refuses_a_tensor_split(lab, dense):
 
 
 def test_a_distant_worker_is_left_out_for_this_machine(lab, dense):
-    far, here = make_network(lab, 2, delay_ms=20).hosts
+    network = make_network(lab, 2, delay_ms=20)
+    far, here = network.hosts
+    network.limit_rate(50)
     made = plan(lab, dense.path, [worker_on(lab, far)], prefix=here.enter)
     assert placed_workers(made) == ["this machine"]
     assert made["devices"][1]["left_out"] == "it would add no speed"
@@ -107,6 +109,7 @@ def test_a_distant_worker_is_left_out_for_this_machine(lab, dense):
     assert [link["transport"] for link in links.values()] == ["shared memory", "tcp", "tcp"]
     assert 0.02 <= links[None, 1]["seconds"] < 0.1
     assert 0.01 <= links[0, 1]["seconds"] < 0.1
+    assert all(8 * links[ends]["bytes_per_second"] < 150e6 for ends in [(None, 1), (0, 1)])
     assert made["command"][:7] == ["caravan", "run", "--rpc", "", "--local", "1", "--"]
 
 

@@ -31,8 +31,10 @@ double median_of(double *samples, size_t count) {
     return samples[(count - 1) / 2];
 }
 
+// It must pass for an activation: the plugin sends an input that has not changed as a few bytes.
 static struct ggml_tensor front_of(const struct ggml_tensor *tensor, size_t size) {
     struct ggml_tensor front = *tensor;
+    front.op = GGML_OP_ADD;
     front.ne[0] = (int64_t)(size / sizeof(float));
     front.nb[1] = front.nb[2] = front.nb[3] = size;
     return front;
@@ -109,7 +111,10 @@ void measure_links(ggml_backend_t *backends, struct measurements *measurements) 
             ggml_init((struct ggml_init_params){ggml_tensor_overhead(), NULL, true});
         struct ggml_tensor *tensor =
             ggml_new_tensor_1d(context, GGML_TYPE_F32, MAX_BULK_BYTES / sizeof(float));
-        if (ggml_backend_alloc_ctx_tensors(context, backends[i])) ends->tensors[i] = tensor;
+        ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors(context, backends[i]);
+        if (!buffer) continue;
+        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_COMPUTE);
+        ends->tensors[i] = tensor;
     }
     for (size_t i = 0; i < measurements->device_count; i++) {
         if (!ends->tensors[i]) continue;
