@@ -95,8 +95,8 @@ def _sparse(options: argparse.Namespace) -> None:
 
 
 def _sharing(options: argparse.Namespace) -> None:
-    # An upstream server takes one client at a time.
-    setups = [setup for setup in _setups(options, 1, options.threads) if not isinstance(setup, UpstreamRpc)]
+    # An upstream server takes one client at a time, and two Local runs take minutes, so there are no peers.
+    setups = [Caravan(threads=options.threads, cpu_engine=options.cpu_engine)]
     workload = Workload(_model(options), options.prompt or 0, 0 if options.prompt else options.generate)
     print(
         f"\n{workload.model.stem}, {options.threads} threads for each program, on the same cores, in tokens/s"
