@@ -1,6 +1,7 @@
 """Fixtures for the end-to-end tests, which run real workers and real llama.cpp programs."""
 
 import os
+import signal
 import zlib
 from collections import defaultdict
 from dataclasses import replace
@@ -15,6 +16,11 @@ from tests.support.models import Model  # noqa: E402
 from tools.small_model import DENSE, DRAFT, MOE, ODD, small_model  # noqa: E402
 
 SHAPES = {"dense": DENSE, "moe": MOE, "odd": ODD, "draft": DRAFT, "deep": replace(DENSE, layers=12)}
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, which the programs under test would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -137,6 +137,7 @@ def source_tree(folder, shared="ON", version=None):
     return folder
 
 
+@pytest.mark.heavy
 def test_the_users_llama_cpp_is_taken_or_refused_with_the_fix(tmp_path):
     def configure(llama_cpp):
         settings = [f"-DLLAMA_CPP={llama_cpp}", f"-DCMAKE_PREFIX_PATH={DEPS}"]

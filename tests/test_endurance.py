@@ -68,6 +68,7 @@ def test_cycles_of_connecting_loading_generating_and_leaving(lab, small):
     assert "caravan:" not in worker.log()
 
 
+@pytest.mark.heavy
 def test_steps_of_changing_shapes_by_layer(lab, small):
     draft, workers, steps_a_context = small("draft"), lab.workers(2), 200
     client = Stepper(lab, workers, env=QUIET)

@@ -59,6 +59,7 @@ def test_a_model_larger_than_the_budget_runs_within_it(lab, many):
     assert rates.choices == MANY.experts_used * (MANY.layers * tokens - len(PROMPT))
 
 
+@pytest.mark.heavy
 def test_on_llvmpipe_the_budget_covers_what_ggml_allocates_for_itself(lab, many):
     log_memory = {"GGML_VK_MEMORY_LOGGER": 1}
     worker = lab.worker("--vram-budget", "10M", device="Vulkan0", env=llvmpipe_environment() | log_memory)

@@ -30,6 +30,7 @@ def files_below(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
 
 
+@pytest.mark.heavy
 def test_an_installation_that_was_moved_serves_a_model_without_the_checkout(lab, dense):
     lab.cleanup.callback(shutil.rmtree, lab.folder / "moved here", ignore_errors=True)
     staged = lab.execute(

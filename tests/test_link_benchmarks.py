@@ -32,6 +32,7 @@ def test_a_rate_applies_each_way(lab):
     assert seconds_to_echo(lab, network, 1024) > 0.95 * 2 * 8 * 2**20 / 40e6
 
 
+@pytest.mark.heavy
 def test_the_counts_for_a_token_follow_from_the_model(dense, capsys, monkeypatch):
     for name, value in CLIENT_ENVIRONMENT.items():
         monkeypatch.setenv(name, str(value))

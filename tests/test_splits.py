@@ -58,6 +58,7 @@ def test_uneven_shares_of_each_tensor(lab, dense):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.heavy
 def test_as_many_devices_as_the_scheduler_takes(lab, dense, split):
     # The client's CPU and BLAS are the other two.
     recite_split(lab, dense, lab.workers(2, device=",".join(["CPU"] * 7)), split)
@@ -76,6 +77,7 @@ def test_more_workers_than_the_scheduler_takes_get_a_message(lab, dense):
 
 @pytest.mark.parametrize("count", [3, 4, 8])
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.heavy
 def test_jitter_on_every_link_causes_no_deadlock(lab, small, split, count):
     here, *hosts = make_network(lab, 1 + count, jitter_ms=2).hosts
     workers = [worker_on(lab, host, env=DEBUG) for host in hosts]
@@ -110,6 +112,7 @@ def test_workers_link_directly_when_only_one_can_call(lab, dense, blocked):
     assert f"{workers[blocked[1]].address} reaches {workers[blocked[0]].address}" in result.log
 
 
+@pytest.mark.heavy
 def test_a_tied_head_is_shared_out_as_the_model_is(lab):
     workers = lab.workers(2, env=DEBUG)
     command = ["llama-completion", "-m", real_model(), "-t", 1, "-c", 256, "-no-cnv", "--temp", 0, "-n", 8]

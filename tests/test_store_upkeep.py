@@ -87,6 +87,7 @@ def test_a_model_larger_than_the_cap_keeps_the_same_part(lab, dense):
 
 
 @pytest.mark.parametrize("split", ["layer", "tensor"])
+@pytest.mark.heavy
 def test_prompts_and_activations_are_never_stored(lab, dense, split):
     store = Store(lab)
     workers = [store.worker(), store.worker()]
@@ -116,6 +117,7 @@ def test_sessions_share_a_store(lab, small):
     assert store.command("verify").status == 0
 
 
+@pytest.mark.heavy
 def test_a_worker_killed_in_a_store_write_100_times_serves_nothing_wrong(lab, small):
     store, model = Store(lab), small("deep")
     # Each session stores one more piece, and dies halfway through the next.

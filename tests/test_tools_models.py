@@ -83,6 +83,7 @@ def test_the_real_model_answers_through_its_chat_template():
     assert "Paris" in complete(model(), "What is the capital of France?", 16, "--single-turn", "--jinja")
 
 
+@pytest.mark.heavy
 def test_the_real_model_predicts_english():
     arguments = ["-m", model(REAL_MODEL_F16), "-p", english_text(), "-c", "256", "-b", "256", "--chunks", "1"]
     log = run_whole([BIN_DIR / "llama-perplexity", *arguments]).stderr

@@ -51,6 +51,7 @@ def test_the_trace_of_a_killed_program_is_whole(lab, dense):
 
 
 @pytest.mark.parametrize("devices", [["CPU", "CPU"], ["CPU,CPU"]], ids=["two-workers", "one-worker"])
+@pytest.mark.heavy
 def test_micro_batches_of_a_prompt_overlap(lab, devices):
     workers, batches = [lab.worker(device=device) for device in devices], 6
     sizes = ["-p", 32 * batches, "-ub", 32, "-n", 0, "-r", 1, "-t", 1, "--no-warmup"]

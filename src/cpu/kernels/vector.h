@@ -25,7 +25,11 @@ extern const struct row_kernels OF_THIS_SET(row_kernels);
 #else
 #define UNROLL _Pragma("GCC unroll 64")
 #endif
+#ifdef UNSPECIALISED
+#define KEEP_LOOP // GCC warns of a hint on a loop whose condition the sanitizer checks
+#else
 #define KEEP_LOOP _Pragma("GCC unroll 1")
+#endif
 #ifdef KEEP_LOOPS
 #define UNROLL_LONG KEEP_LOOP
 #else
