@@ -294,8 +294,10 @@ void hub_resume(struct hub *hub, struct channel *channel, struct link *link) {
 }
 
 void hub_say_goodbye(struct hub *hub) {
-    for (struct channel *channel = hub->channels; channel; channel = channel->next)
+    for (struct channel *channel = hub->channels; channel; channel = channel->next) {
         channel_say_goodbye(channel, "");
+        link_linger(channel->link);
+    }
 }
 
 // The channel is freed by the next pump, since a handler may be calling from inside a walk of the list.

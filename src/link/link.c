@@ -29,9 +29,13 @@ static void none_close(struct link *link) {
 }
 
 struct link *link_none(void) {
-    static const struct link_methods methods = {none_read, none_write, none_arm, none_close};
+    static const struct link_methods methods = {none_read, none_write, none_arm, none_close, NULL};
     static struct link none = {.methods = &methods, .name = "none"};
     return &none;
+}
+
+void link_linger(struct link *link) {
+    if (link->methods->linger) link->methods->linger(link);
 }
 
 void link_close(struct link *link) {

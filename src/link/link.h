@@ -1,5 +1,5 @@
 // A link is a reliable, ordered, full-duplex byte stream. Every transport fills the same small table.
-// No method blocks, and only one thread at a time may call into a link.
+// No method blocks for long, and only one thread at a time may call into a link.
 #pragma once
 
 #include "wire/message.h"
@@ -18,6 +18,8 @@ struct link_methods {
     // Prepares a sleep until `events` (POLLIN, POLLOUT) are possible. True if they are already.
     bool (*arm)(struct link *link, short events, struct pollfd *watch);
     void (*close)(struct link *link);
+    // Waits briefly until what was written would survive the end of this process. NULL if it always does.
+    void (*linger)(struct link *link);
 };
 
 struct link {
@@ -33,6 +35,8 @@ struct link *link_none(void);
 
 // Accepts NULL.
 void link_close(struct link *link);
+
+void link_linger(struct link *link);
 
 // The calls below block, and serve for setting connections up.
 MUST_CHECK status link_wait(struct link *link, short events, int64_t deadline_ns, struct error *error);

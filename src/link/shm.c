@@ -100,7 +100,7 @@ static void shm_close(struct link *link) {
 }
 
 static status shm_link_open(int socket, int memory, int side, struct link **link, struct error *error) {
-    static const struct link_methods methods = {shm_read, shm_write, shm_arm, shm_close};
+    static const struct link_methods methods = {shm_read, shm_write, shm_arm, shm_close, NULL};
     struct stat file;
     if (fstat(memory, &file) || (size_t)file.st_size < 2 * sizeof(struct ring)) { // macOS rounds it up
         return FAIL(error, STATUS_INVALID, "the shared memory has the wrong size");

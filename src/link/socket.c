@@ -43,7 +43,7 @@ static void socket_close(struct link *link) {
 }
 
 status socket_link_open(int socket, struct link **link, struct error *error) {
-    static const struct link_methods methods = {socket_read, socket_write, socket_arm, socket_close};
+    static const struct link_methods methods = {socket_read, socket_write, socket_arm, socket_close, NULL};
     int copy = fcntl(socket, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return FAIL(error, STATUS_SYSTEM, "cannot copy a descriptor: %s", strerror(errno));
     descriptor_set_nonblocking(copy);

@@ -157,6 +157,10 @@ static bool tls_arm(struct link *link, short events, struct pollfd *watch) {
     return self->carrier->methods->arm(self->carrier, events, watch) || (events & POLLIN && !self->starved);
 }
 
+static void tls_linger(struct link *link) {
+    link_linger(((struct tls_link *)link)->carrier);
+}
+
 // No closing alert is sent: messages carry their lengths, so a cut stream is never taken for a whole one.
 static void tls_close(struct link *link) {
     struct tls_link *self = (struct tls_link *)link;
@@ -196,7 +200,7 @@ static status shake_hands(struct tls_link *self, enum tls_role role, int64_t dea
 
 status tls_link_open(struct link *carrier, enum tls_role role, const struct key *key, int64_t deadline_ns,
                      struct link **link, struct error *error) {
-    static const struct link_methods methods = {tls_read, tls_write, tls_arm, tls_close};
+    static const struct link_methods methods = {tls_read, tls_write, tls_arm, tls_close, tls_linger};
     struct tls_link *self = alloc_zeroed(1, sizeof *self);
     self->link = (struct link){.methods = &methods, .name = carrier->name};
     self->carrier = carrier;

@@ -71,7 +71,7 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
         return sizes
 
     def assert_silent(worker, visits):
-        assert re.fullmatch(rf"({UP}){{{visits}}}", worker.log().split("listening on")[1].split("\n", 1)[1])
+        assert re.fullmatch(rf"({UP}){{{visits}}}", worker.log().split("`caravan key set` here.\n")[1])
 
     for _ in range(10):
         worker = B.worker(lab, apple=True)

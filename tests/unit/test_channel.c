@@ -108,7 +108,7 @@ static void settle(void) {
 }
 
 static void start(int64_t second_patience_ns) {
-    static const struct link_methods methods = {pipe_read, pipe_write, NULL, pipe_close};
+    static const struct link_methods methods = {pipe_read, pipe_write, NULL, pipe_close, NULL};
     static const struct channel_handlers handlers = {received, broken};
     empty_pipes();
     for (size_t i = 0; i < 2; i++) {

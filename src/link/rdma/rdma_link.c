@@ -164,13 +164,19 @@ static bool rdma_arm(struct link *link, short events, struct pollfd *watch) {
 }
 
 // Unlike a socket, a queue pair drops what it has not yet sent when it is closed.
-static void take_leave(struct rdma_link *self) {
+static void rdma_linger(struct link *link) {
+    struct rdma_link *self = (struct rdma_link *)link;
     const struct ring *ring = &self->ring;
     int64_t deadline_ns = clock_now_ns() + FAREWELL_NS;
     struct pollfd watch;
     while (!rdma_arm(&self->link, 0, &watch) && ring->completed < ring->sent && clock_now_ns() < deadline_ns)
         descriptor_wait(watch.fd, watch.events, deadline_ns);
     tally_tell(&self->tally, ring->completed);
+}
+
+static void take_leave(struct rdma_link *self) {
+    const struct ring *ring = &self->ring;
+    rdma_linger(&self->link);
     LOG_DEBUG("an RDMA link sent %" PRIu64 " bytes in %" PRIu64 " frames, %" PRIu64
               " of them only for credit",
               ring->payload_bytes, ring->sent, ring->credit_frames);
@@ -194,7 +200,7 @@ static status assemble(struct rdma_link *self, const struct port *port, struct e
 
 status rdma_link_open(const struct port *port, struct fabric_queues *own, struct link **link,
                       struct error *error) {
-    static const struct link_methods methods = {rdma_read, rdma_write, rdma_arm, rdma_close};
+    static const struct link_methods methods = {rdma_read, rdma_write, rdma_arm, rdma_close, rdma_linger};
     struct rdma_link *self = alloc_zeroed(1, sizeof *self);
     self->link = (struct link){.methods = &methods, .name = "rdma"};
     self->alarm_ns = NEVER_NS;
