@@ -40,7 +40,9 @@ void teardown_before_exit(void) {
 }
 
 // Another library's destructor may still use a link, and must get an error rather than hang.
-__attribute__((destructor)) static void teardown_at_exit(void) {
+// The priority puts this after our own atexit() handlers, which say goodbye over the links: in a library that
+// was loaded before main(), those run as a destructor too.
+__attribute__((destructor(101))) static void teardown_at_exit(void) {
     release_all(false);
 }
 
