@@ -52,7 +52,7 @@ demo: build ## Stream an answer from a model split over two local workers [MODEL
 
 test: build $(VULKAN_DEPS) ## Run every test [SANITIZE=1 for ASan and UBSan] [WERROR=1] [PYTEST_ARGS=..]
 	@$(PYTHON) -m tools.models >/dev/null
-	$(BIN)/ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
+	$(BIN)/ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error -j 2
 	$(PYTHON) -m pytest $(PYTEST_ARGS)
 
 bench: build ## Measure speed and memory [BENCH_ARGS=--help] [PEER_LIBS=dir] [PEER_SERVER=command]

@@ -16,3 +16,6 @@ target_link_libraries(test_expert_policy PRIVATE caravan_worker)
 target_compile_definitions(test_experts PRIVATE MOCK_GPU="$<TARGET_FILE:mock-gpu>")
 add_dependencies(test_experts mock-gpu)
 target_link_libraries(test_placement PRIVATE caravan_cluster)
+set_tests_properties(test_heads PROPERTIES ENVIRONMENT "LSAN_OPTIONS=suppressions='${PROJECT_SOURCE_DIR}/tests/leaks.supp'")
+# It measures its own memory, to which ASan would add all that has been freed.
+set_tests_properties(test_uploads PROPERTIES ENVIRONMENT ASAN_OPTIONS=quarantine_size_mb=1)

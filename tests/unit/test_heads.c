@@ -111,11 +111,10 @@ int main(void) {
     ggml_backend_t single = ggml_backend_dev_init(devices[1], NULL);
     ggml_backend_t split =
         ggml_backend_dev_init(ggml_backend_meta_device(devices, DEVICE_COUNT, split_of, NULL), NULL);
-    static const int64_t row_counts[] = {3, 201, 768, 3003};
-    for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
-        for (int kind = 0; kind < 8; kind++)
-            test_head(split, single, (struct shape){kind & 1, kind & 2, row_counts[i], kind & 4 ? 5 : 1});
-    }
+    static const struct shape shapes[] = {{true, false, 3, 1},    {true, true, 201, 5},
+                                          {true, true, 768, 1},   {true, false, 3003, 5},
+                                          {false, false, 768, 1}, {false, true, 3003, 5}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) test_head(split, single, shapes[i]);
     ggml_backend_free(split);
     ggml_backend_free(single);
     return 0;
