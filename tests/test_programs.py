@@ -67,6 +67,7 @@ def test_completion_with_options(lab, workers, dense, options):
 
 
 @pytest.mark.parametrize("split", ["layer", "tensor"])
+@pytest.mark.heavy
 def test_the_real_model_answers(lab, workers, split):
     question = ["-p", "What is the capital of France?", "-n", 16, "--single-turn", "--temp", 0]
     result = lab.run(workers, "llama-cli", "-m", real_model(), "-t", 1, "-c", 256, "-sm", split, *question)
@@ -171,6 +172,7 @@ def test_an_adapter_has_the_effect_that_it_has_locally(lab, workers, dense, opti
 
 
 @pytest.mark.parametrize("split", ["layer", "tensor"])
+@pytest.mark.heavy
 def test_perplexity_of_the_real_model_is_close_to_the_local_one(lab, workers, split):
     command = ["llama-perplexity", "-m", real_model(), "-t", 1, "--kl-divergence-base", "logits.bin"]
     sizes = ["-c", 64, "-b", 64, "-ub", 32, "--chunks", 1]

@@ -40,6 +40,7 @@ def test_workers_pass_data_to_each_other(lab, small, transport, name, split, cou
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.heavy
 def test_large_sums_give_the_same_bits_on_either_link(lab, dense, count):
     workers, logits = lab.workers(count), []
     for link in ("shm", "tcp"):
