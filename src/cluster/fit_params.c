@@ -58,11 +58,12 @@ static status explain_failure(FILE *log, struct error *error) {
         if (strncmp(text, "caravan: ", strlen("caravan: ")) == 0 && !log_debug_enabled()) {
             result = FAIL(error, STATUS_CLOSED, "%s", text + strlen("caravan: "));
         } else if (strncmp(level, " E ", 3) == 0 || strncmp(text, "error", 5) == 0) {
-            if (result != STATUS_SYSTEM) break;
+            if (result == STATUS_CLOSED) break;
             char *reason = strstr(text, ": ");
             return FAIL(error, STATUS_UNSUPPORTED, "%s", reason ? reason + 2 : text);
         } else if (result == STATUS_SYSTEM && strstr(text, "what():")) {
-            return FAIL(error, STATUS_UNSUPPORTED, "%s", text_trim(strchr(text, ':') + 1));
+            // This goes straight to stderr, and can overtake the logged line that has the cause.
+            result = FAIL(error, STATUS_UNSUPPORTED, "%s", text_trim(strchr(text, ':') + 1));
         }
     }
     return result;
