@@ -1,9 +1,5 @@
-"""Many cycles, many shapes, a huge tensor and a slow link leave memory and descriptors level.
+"""Many cycles, many shapes, a huge tensor and a slow link leave memory and descriptors level."""
 
-ENDURANCE=1 makes it 200 cycles and 20,000 steps.
-"""
-
-import os
 import re
 import time
 from pathlib import Path
@@ -12,6 +8,7 @@ import pytest
 
 from tests.support.faults import holdings
 from tests.support.lab import TCP
+from tests.support.length import CYCLES, STEPS
 from tests.support.privileged import make_network, worker_on
 from tests.support.sanitizer import SANITIZED
 from tests.support.stepper import Stepper
@@ -20,7 +17,6 @@ from tools.process import poll
 
 QUIET = {"GGML_RPC_DEBUG": None}
 
-CYCLES, STEPS = (200, 20_000) if os.environ.get("ENDURANCE") == "1" else (16, 2400)
 
 # A sanitizer holds freed memory back, so there the point is only that the same steps are sound.
 SLACK_KIB = float("inf") if SANITIZED else 1024

@@ -9,10 +9,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support.lab import TCP
+from tests.support.length import IDLE_SECONDS
 from tests.support.models import Model, layer_devices
 from tests.support.stepper import Stepper
 from tests.test_devices import MOCK_GPU
-from tests.test_resources import IDLE_SECONDS, busy_seconds
+from tests.test_resources import busy_seconds
 from tools.hit_rates import hit_rates
 from tools.process import poll
 from tools.programs import llvmpipe_environment
@@ -116,7 +117,16 @@ def test_sessions_share_the_budget_and_the_survivor_takes_it_back(lab, many):
     first.recite(many)
     alone = holdings(worker)[-1]
     assert alone > 17 * MIB
+    (elder,) = worker.sessions()
     second = Stepper(lab, [worker]).begin(many)
+    (newcomer,) = set(worker.sessions()) - {elder}
+
+    def has_experts():
+        """The first session may take 0.1 s to make room, which is longer than a recital."""
+        second.restart()
+        return int(re.findall(rf"Mock0 {newcomer}: holds (\d+)", worker.log())[-1]) > alone - 12 * MIB
+
+    assert poll(has_experts, 10)
     second.recite(many)
     first.restart()
     first.recite(many)

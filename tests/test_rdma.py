@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.softroce import machine
+from tests.support.length import IS_FULL
 from tests.support.privileged import unavailable
 from tests.support.sanitizer import SANITIZED
 from tests.support.stepper import Stepper
@@ -24,7 +25,8 @@ def test_on_soft_roce(dense, tmp_path):
     pytest_there = [sys.executable, "-m", "pytest", "-v", "-rP", "-p", "no:cacheprovider", "--color=no"]
     console = tmp_path / "console"
     with console.open("wb") as file:
-        status = machine.execute([f"DENSE_MODEL={dense.path}", *pytest_there, *tests], GUEST_SECONDS, file)
+        settings = [f"DENSE_MODEL={dense.path}", f"ENDURANCE={IS_FULL:d}"]
+        status = machine.execute([*settings, *pytest_there, *tests], GUEST_SECONDS, file)
     report = console.read_text(errors="replace")
     print(report)
     assert status == 0

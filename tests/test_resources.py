@@ -9,6 +9,7 @@ import pytest
 
 from bench.memory import peak_pss_mib, requested_mib
 from tests.support.lab import TCP
+from tests.support.length import IDLE_SECONDS
 from tests.support.privileged import memory_limit
 from tests.support.sanitizer import SANITIZED
 from tests.support.stepper import Stepper
@@ -17,7 +18,6 @@ from tools.process import poll
 from tools.programs import llvmpipe_environment
 
 LIMIT_MIB = 512
-IDLE_SECONDS = 3
 
 
 @pytest.fixture(params=["CPU", "Vulkan0"])

@@ -11,6 +11,7 @@ import pytest
 from tests.softroce import fabric
 from tests.softroce.fabric import A, B
 from tests.support.faults import DEADLINE
+from tests.support.length import IDLE_SECONDS
 from tests.support.stepper import Stepper
 from tools.process import poll
 from tools.traffic import DEBUG, Traffic
@@ -82,22 +83,28 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
     sizes = [visit(worker) for _ in range(10)]
     assert_silent(worker, 10)
     print("anonymous KiB of the supervisor and the session:", sizes)
-    assert sizes[-1] == pytest.approx(sizes[1], abs=256)
+    # A session's size flips by a buffer of 256 KiB from one visit to the next. A leak would raise every later one.
+    for samples in zip(*sizes[1:], strict=True):
+        assert min(samples[-3:]) < max(samples[:3]) + 128
     marks = ledger.read_text()
     assert marks.count("+") == marks.count("-") >= 2 * 20
     assert fabric.resources() == unused_fabric
 
 
-def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric):
+def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric, dense):
     worker = B.worker(lab)
     client = connect(lab, worker)
+    client.ask("load", 0, dense.path, "layer")
+    client.ask("open_context", 0, 256, 1)
+    client.restart()
     assert_echoes(client)
     assert fabric.resources() != unused_fabric
     pids = [client.process.pid, *worker.sessions()]
     time.sleep(1)
     before = list(map(cpu_seconds, pids))
-    time.sleep(4)  # from one heartbeat to the next
-    share = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / 4
+    seconds = max(IDLE_SECONDS, 4)  # from one heartbeat to the next
+    time.sleep(seconds)
+    share = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / seconds
     print(f"the busier end, idle: {share:.3%} of a core")
     assert min(before) > 0
     assert share < 0.01
