@@ -74,6 +74,16 @@ def test_a_gpu_that_pads_quantised_tensors_is_given_the_room(lab, small, name):
     small(name).recite(lab, [lab.worker(device="Mock0", env=MOCK_GPU)])
 
 
+@pytest.mark.parametrize("flash_attention", [True, False])
+def test_a_tokens_indices_are_checked_without_reading_the_gpu(lab, small, flash_attention):
+    draft, worker = small("draft"), lab.worker(device="Mock0", env=MOCK_GPU | {"MOCK_GPU_TRACE": 1})
+    client = Stepper(lab, [worker]).begin(draft, flash_attention=flash_attention)
+    start = len(worker.log())
+    client.recite(draft)
+    logits_bytes = str(4 * draft.shape.vocabulary)
+    assert set(re.findall(r": read (\d+)", worker.log()[start:])) == {logits_bytes}
+
+
 def test_an_op_refused_above_a_width_reached_mid_run_falls_back_without_a_wait(lab, dense):
     worker = lab.worker(device="Mock0", env=MOCK_GPU | DEBUG)
     # Without flash attention, one product is as wide as the part of the cache in use.

@@ -48,6 +48,7 @@ static status write_rows(struct device *device, const struct message *command, s
     }
     region_write_rows(region, command->payload, command->rows.size, command->rows.count,
                       command->rows.stride);
+    if (command->payload_size == region.size) indices_note(&region, command->payload);
     return STATUS_OK;
 }
 
@@ -102,6 +103,7 @@ static status write_packed(struct workbench *bench, const struct message *comman
     struct region region;
     TRY(device_region(&bench->device, command->packed.at, command->packed.size, &region, error));
     region_write_rows(region, bytes, region.size, 1, 0);
+    indices_note(&region, bytes);
     return STATUS_OK;
 }
 

@@ -191,6 +191,7 @@ status device_region(struct device *device, struct location at, uint64_t size, s
     TRY(buffer_table_find(&device->table, at, size, &region->buffer, error));
     region->address = (uint8_t *)ggml_backend_buffer_get_base(region->buffer) + at.offset;
     if (device->engine) engine_expose(device->engine, region->address, size);
+    indices_forget(region);
     return STATUS_OK;
 }
 

@@ -7,6 +7,7 @@
 #include "wire/inflate.h"
 #include "wire/piece.h"
 #include "worker/budget.h"
+#include "worker/indices.h"
 
 struct holding {
     uint64_t leased_bytes; // a backend may round its buffer up
@@ -26,6 +27,7 @@ struct device {
     struct buffer_table table;
     struct holding *holdings; // by handle
     struct writer staging;
+    struct index_notes index_notes; // unused on a CPU
     bool is_closed;
 };
 

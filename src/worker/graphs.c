@@ -17,6 +17,7 @@ struct stage {
 struct kept_graph {
     struct flat_graph flat; // the base for patches
     struct inflated_graph inflated;
+    struct index_inputs *index_inputs; // NULL on a CPU, whose kernels check their own
     struct engine_plan *plan;
     struct tiered_plan *tiered_plan;
     struct stage *stages;
@@ -27,6 +28,7 @@ static void kept_graph_free(struct kept_graph *kept) {
     engine_plan_free(kept->plan);
     tiered_plan_free(kept->tiered_plan);
     free(kept->stages);
+    free(kept->index_inputs);
     inflated_graph_free(&kept->inflated);
     flat_graph_free(&kept->flat);
     free(kept);
@@ -47,6 +49,7 @@ static status check_padding(const struct device *device, const struct inflated_g
 static status prepare(struct device *device, struct kept_graph *kept, struct error *error) {
     struct ggml_cgraph *graph = kept->inflated.graph;
     if (device->description->pads_tensors) TRY(check_padding(device, &kept->inflated, error));
+    if (!device->description->is_cpu) kept->index_inputs = index_inputs_find(&kept->inflated);
     if (device->tiers) {
         kept->tiered_plan = tiered_plan_new(device->tiers, &kept->inflated);
         return STATUS_OK;
@@ -107,6 +110,7 @@ status graphs_run(struct graphs *graphs, uint64_t slot, struct error *error) {
     struct kept_graph *kept = NULL;
     TRY(find(graphs, slot, &kept, error));
     if (device->engine) return engine_run(device->engine, kept->plan, error);
+    if (kept->index_inputs) TRY(index_inputs_check(kept->index_inputs, device, error));
     if (device->tiers) return tiered_plan_run(kept->tiered_plan, error);
     for (size_t i = 0; i < kept->stage_count; i++) {
         struct stage *stage = &kept->stages[i];

@@ -7,6 +7,7 @@
 #include "unit/workers.h"
 #include "wire/graph.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define BUFFER_BYTES 4096
@@ -142,17 +143,41 @@ static void test_bad_fields(void) {
                   cases[i].cause);
 }
 
+static struct message index_write(const int32_t *index) {
+    return (struct message){.type = MESSAGE_WRITE,
+                            .rows = {{1, 64}, sizeof *index, 1, 0},
+                            .payload = (const uint8_t *)index,
+                            .payload_size = sizeof *index};
+}
+
+// A good index is replaced in each of the ways that a client has.
+static void test_bad_indices(void) {
+    static const int32_t good = 0, past_the_end = 1, negative = -1;
+    const struct {
+        struct message change;
+        const char *cause;
+    } cases[] = {
+        {index_write(&past_the_end), "GET_ROWS was given row 1 of "},
+        {index_write(&negative), "GET_ROWS was given row -1 of "},
+        {{.type = MESSAGE_FILL, .fill = {{1, 65}, 1, 1}}, "GET_ROWS was given row 256 of "},
+        {{.type = MESSAGE_COPY, .copy = {{1, 1024}, {1, 64}, 1}}, "GET_ROWS was given row 7 of "},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct link *link = session_with_graph(GGML_OP_GET_ROWS, GGML_TYPE_F32);
+        say(link, (struct message){.type = MESSAGE_FILL, .fill = {{1, 1024}, 1, 7}});
+        say(link, index_write(&good));
+        say(link, (struct message){.type = MESSAGE_RUN});
+        say(link, (struct message){.type = MESSAGE_FENCE});
+        hear(link, MESSAGE_REPLY);
+        say(link, cases[i].change);
+        say(link, (struct message){.type = MESSAGE_RUN});
+        ends_with(link, cases[i].cause);
+    }
+}
+
 static void test_bad_graphs(void) {
     struct message run = {.type = MESSAGE_RUN};
     struct link *link = session_with_graph(GGML_OP_GET_ROWS, GGML_TYPE_F32);
-    say(link, run);
-    say(link, (struct message){.type = MESSAGE_FENCE});
-    hear(link, MESSAGE_REPLY);
-    say(link, (struct message){.type = MESSAGE_FILL, .fill = {{1, 64}, 4, 1}});
-    say(link, run);
-    ends_with(link, "row");
-
-    link = session_with_graph(GGML_OP_GET_ROWS, GGML_TYPE_F32);
     say(link, (struct message){.type = MESSAGE_RELEASE, .release = {1}});
     say(link, run);
     ends_with(link, "no graph is kept");
@@ -164,18 +189,25 @@ static void test_bad_graphs(void) {
     ends_with(link, "ggml stopped");
 }
 
-int main(void) {
-    worker.addresses[0] = worker_start("CPU", "--cache");
+static void test_device(const char *name) {
+    worker.addresses[0] = worker_start(name, "--cache");
     struct link *bystander = open_session();
     say(bystander, (struct message){.type = MESSAGE_ALLOCATE, .allocate = {2, BUFFER_BYTES}});
     hear(bystander, MESSAGE_REPLY);
     say(bystander, (struct message){.type = MESSAGE_FILL, .fill = {{2, 0}, BUFFER_BYTES, 42}});
     test_bad_commands();
     test_bad_fields();
+    test_bad_indices();
     test_bad_graphs();
     say(bystander, (struct message){.type = MESSAGE_READ, .rows = {{2, 100}, 1, 1, 0}});
     CHECK(hear(bystander, MESSAGE_REPLY).payload[0] == 42);
     link_close(bystander);
+}
+
+int main(void) {
+    test_device("CPU");
+    setenv("GGML_BACKEND_PATH", MOCK_GPU, 1);
+    test_device("Mock0");
     writer_free(&storage);
     return 0;
 }
