@@ -17,8 +17,6 @@ struct remote_buffer {
     enum ggml_backend_buffer_usage usage; // as the worker knows it
 };
 
-static uint64_t allocated_bytes[MAX_DEVICES]; // by rank
-
 // 0 if none is left.
 static uint64_t take_handle(struct remote_device *device) {
     for (uint64_t handle = 1; handle < MAX_BUFFERS; handle++) {
@@ -43,7 +41,7 @@ static void buffer_release(ggml_backend_buffer_t buffer) {
     graph_cache_drop_users(&self->device->graphs, self->handle);
     mirrors_forget(self->device, self->handle);
     heads_forget(self->device, self->handle);
-    allocated_bytes[self->device->rank] -= buffer->size;
+    self->device->allocated_bytes -= buffer->size;
     stream_send(self->device, (struct message){.type = MESSAGE_RELEASE, .release = {self->handle}});
     return_handle(self->device, self->handle);
     cluster_unlock();
@@ -109,7 +107,7 @@ static void buffer_write_rows(ggml_backend_buffer_t buffer, struct ggml_tensor *
     if (rows == 1 && size == ggml_nbytes(tensor) && tensor->ne[1] > 1 &&
         !(tensor->flags & GGML_TENSOR_FLAG_INPUT)) {
         cluster_lock();
-        mirrors_note_write(tensor, data, allocated_bytes[device_of(tensor)->rank]);
+        mirrors_note_write(tensor, data);
         cluster_unlock();
     }
     transfer_write(tensor, data, (struct rows){offset, size, rows, tensor_stride, host_stride});
@@ -184,7 +182,7 @@ static ggml_backend_buffer_t type_allocate(ggml_backend_buffer_type_t type, size
     struct remote_buffer *self = alloc_zeroed(1, sizeof *self);
     *self = (struct remote_buffer){.device = type->context, .handle = handle};
     cluster_lock();
-    allocated_bytes[self->device->rank] += size;
+    self->device->allocated_bytes += size;
     cluster_unlock();
     return ggml_backend_buffer_init(type, methods, self, size);
 }

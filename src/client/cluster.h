@@ -72,6 +72,7 @@ struct remote_device {
     char long_name[HOST_BYTES + 224];
     char buffer_type_name[HOST_BYTES + 24];
 
+    uint64_t allocated_bytes;
     struct handle_set used_handles;
     struct handle_set graphed_handles; // those that a graph has used
     struct flattener flattener;

@@ -29,10 +29,12 @@ static void add_copy(struct mirror *mirror, unsigned rank, struct location at, u
     mirror->copies[rank].load_bytes = load_bytes;
 }
 
-void mirrors_note_write(const struct ggml_tensor *tensor, const void *data, uint64_t allocated_bytes) {
-    unsigned rank = device_of(tensor)->rank;
-    size_t size = ggml_nbytes(tensor);
+void mirrors_note_write(const struct ggml_tensor *tensor, const void *data) {
+    const struct remote_device *device = device_of(tensor);
     struct location at = location_of(tensor, 0);
+    if (handle_set_has(&device->graphed_handles, at.buffer)) return; // an input, not weights
+    unsigned rank = device->rank;
+    size_t size = ggml_nbytes(tensor);
     if (data != first_write.data || size != first_write.size || rank == first_write.rank ||
         strcmp(tensor->name, first_write.name) != 0) {
         first_write.data = data;
@@ -40,7 +42,7 @@ void mirrors_note_write(const struct ggml_tensor *tensor, const void *data, uint
         memcpy(first_write.name, tensor->name, sizeof first_write.name);
         first_write.rank = rank;
         first_write.at = at;
-        first_write.load_bytes = allocated_bytes - size;
+        first_write.load_bytes = device->allocated_bytes - size;
         return;
     }
     struct mirror *mirror = find_at(first_write.rank, first_write.at);
@@ -50,7 +52,7 @@ void mirrors_note_write(const struct ggml_tensor *tensor, const void *data, uint
         mirror->next = mirrors;
         mirrors = mirror;
     }
-    if (!(mirror->rank_mask >> rank & 1)) add_copy(mirror, rank, at, allocated_bytes - size);
+    if (!(mirror->rank_mask >> rank & 1)) add_copy(mirror, rank, at, device->allocated_bytes - size);
 }
 
 void mirrors_forget(const struct remote_device *device, uint64_t handle) {

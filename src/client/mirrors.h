@@ -13,8 +13,8 @@ struct mirror {
     } copies[MAX_DEVICES];
 };
 
-// For a write of the whole tensor to a device that has allocated that much.
-void mirrors_note_write(const struct ggml_tensor *tensor, const void *data, uint64_t allocated_bytes);
+// For a write of the whole tensor.
+void mirrors_note_write(const struct ggml_tensor *tensor, const void *data);
 void mirrors_forget(const struct remote_device *device, uint64_t handle);
 
 // NULL unless the tensor has a copy on exactly those ranks.
