@@ -1,8 +1,17 @@
 """A ggml that is not the one Caravan was built for, and two ends whose ggml differs."""
 
+import os
+import re
+from pathlib import Path
+
+import pytest
+
 from tests.support import sanitizer
+from tests.support.stepper import Stepper
 from tools.programs import BUILD_DIR
 from tools.traffic import DEBUG
+
+OTHER_BUILD = os.environ.get("OTHER_BUILD")
 
 
 def other_ggml(**differences):
@@ -35,3 +44,23 @@ def test_an_op_that_the_worker_lacks_runs_on_the_client_and_is_named_once(lab, d
     worker = lab.worker(env=other_ggml(lacks="GLU"))
     result = dense.recite(lab, [worker])
     assert result.log.count(f"worker {worker.address} cannot run SWIGLU") == 1
+
+
+@pytest.mark.skipif(not OTHER_BUILD, reason="OTHER_BUILD names no build of Caravan against another ggml")
+@pytest.mark.parametrize("other_end", ["worker", "client"])
+@pytest.mark.parametrize("name", ["dense", "moe"])
+def test_ends_built_against_two_real_versions_agree(lab, small, name, other_end):
+    builds = {"worker": BUILD_DIR, "client": BUILD_DIR, other_end: Path(OTHER_BUILD).resolve()}
+    versions = set()
+    for build in builds.values():
+        lab.caravan_path = build / "bin" / "caravan"
+        versions.add(re.search(r"ggml [\d.]+", lab.caravan("--version").output)[0])
+    assert len(versions) == 2
+    lab.caravan_path = builds["worker"] / "bin" / "caravan"
+    workers = lab.workers(2)
+    lab.caravan_path = builds["client"] / "bin" / "caravan"
+    client = Stepper(lab, workers, build=builds["client"])
+    for split in ("layer", "tensor"):
+        client.begin(small(name), split=split).recite(small(name))
+        client.end()
+    assert client.leave() == (0, "")

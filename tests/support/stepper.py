@@ -17,10 +17,10 @@ class Stepper:
     answer_seconds = RUN_SECONDS
     unfinished_answer = ""
 
-    def __init__(self, lab, workers, **options):
+    def __init__(self, lab, workers, *, build=BUILD_DIR, **options):
         self.workers = workers
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        self.process = lab.start_client(workers, BUILD_DIR / "tests" / "driver", **pipes, **options)
+        self.process = lab.start_client(workers, build / "tests" / "driver", **pipes, **options)
         assert self.answer() == "ready"
 
     def send(self, *command):
