@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bench.model import named_model
 from bench.setups import Caravan, Local, Setup, add_setup_options, positive
+from bench.stock import StockClient
 from bench.table import print_table
 from bench.text import english_text
 from tools.cache import MODELS_DIR, REAL_MODEL, cached
@@ -126,10 +127,15 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--split-mode", default="layer", choices=["layer", "tensor"], help="default: layer")
     parser.add_argument("--chunks", type=positive, default=8, help="of the text (default: 8)")
     parser.add_argument("--chunk-tokens", type=positive, default=512, choices=[256, 512], help="default: 512")
+    parser.add_argument(
+        "--stock", action="store_true", help="use upstream's client, from PEER_LIBS, on the workers"
+    )
     add_setup_options(parser)
     options = parser.parse_args()
     if options.model and not options.model.is_file():
         parser.error(f"no model at {options.model}")
+    if options.stock and not options.peer_libs:
+        parser.error("--stock needs PEER_LIBS, whose libraries have the RPC client")
     return options
 
 
@@ -150,6 +156,15 @@ def main() -> None:
         cpu_engine=options.cpu_engine,
     )
     setups: list[Setup] = [caravan]
+    if options.stock:
+        setups = [
+            StockClient(
+                workers=caravan.workers,
+                threads=caravan.threads,
+                split=caravan.split,
+                libraries=options.peer_libs,
+            )
+        ]
     if options.peer_libs:
         setups.append(Local(threads=caravan.distinct_cores, libraries=options.peer_libs))
     sample = Sample(options.chunks, options.chunk_tokens)
