@@ -48,11 +48,22 @@ def _ceiling(test: str, cost: TokenCost, limits: Limits) -> float:
     return limits.bytes_per_second / cost.decode_bytes
 
 
-def _report(rates: _Rates, subject: Setup, cost: TokenCost, limits: Mapping[int, Limits]) -> None:
+def _share_of_limit(
+    test: str, samples: Sequence[float], cost: TokenCost, limits: Sequence[Limits]
+) -> list[str]:
+    """Against the best limit seen, and round by round, since a shared host's bandwidth drifts."""
+    ceiling = _ceiling(test, cost, best_limits(limits))
+    if not ceiling:
+        return ["", ""]
+    shares = [100 * rate / _ceiling(test, cost, limit) for rate, limit in zip(samples, limits, strict=True)]
+    return [f"{median(samples) / ceiling:.0%} of {ceiling:.1f}", spread(shares)]
+
+
+def _report(rates: _Rates, subject: Setup, cost: TokenCost, limits: Mapping[int, Sequence[Limits]]) -> None:
     rows = []
     for test, by_setup in rates.items():
         for setup, samples in by_setup.items():
-            rate, ceiling = median(samples), _ceiling(test, cost, limits[setup.distinct_cores])
+            rate = median(samples)
             rows.append(
                 [
                     test,
@@ -60,12 +71,23 @@ def _report(rates: _Rates, subject: Setup, cost: TokenCost, limits: Mapping[int,
                     f"{rate:.1f}",
                     f"{min(samples):.1f} to {max(samples):.1f}",
                     "" if setup is subject else f"{median(by_setup[subject]) / rate:.2f}x",
-                    f"{rate / ceiling:.0%} of {ceiling:.1f}" if ceiling else "",
+                    *_share_of_limit(test, samples, cost, limits[setup.distinct_cores]),
                 ]
             )
-    print_table(["test", "set-up", "tokens/s", "range", f"{subject.name} is", "of its cores' limit"], rows)
-    for cores, limit in limits.items():
-        print(f"Limits of {cores} core{'s' * (cores > 1)}: {limit}")
+    print_table(
+        [
+            "test",
+            "set-up",
+            "tokens/s",
+            "range",
+            f"{subject.name} is",
+            "of its cores' limit",
+            "% of its round's",
+        ],
+        rows,
+    )
+    for cores, measured in limits.items():
+        print(f"Limits of {cores} core{'s' * (cores > 1)}: {best_limits(measured)}")
 
 
 def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> None:
@@ -82,8 +104,7 @@ def compare_speed(setups: Sequence[Setup], workload: Workload, rounds: int) -> N
                 rates[test][setup].append(rate)
             summary = ", ".join(f"{test} {rate:.1f}" for test, rate in timed.items())
             print(f"  round {round_number} of {rounds}, {setup.name}: {summary}", file=sys.stderr)
-    best = {cores: best_limits(samples) for cores, samples in limits.items()}
-    _report(rates, setups[0], token_cost(workload.model), best)
+    _report(rates, setups[0], token_cost(workload.model), limits)
 
 
 def _rates_together(client: Client, workload: Workload, count: int) -> list[dict[str, float]]:

@@ -87,7 +87,7 @@ TRIALS = [
     Trial("shapes", "qwen3-30b-a3b-x3-q4_k_m"),
     *(
         Trial("types", f"llama-3b-x3-{kind}", "-p 64 -n 24")
-        for kind in ("iq2_xs", "iq3_s", "q2_k", "q3_k", "iq4_xs", "q5_k", "q6_k", "bf16")
+        for kind in ("iq2_xs", "iq3_s", "q2_k", "q3_k", "iq4_xs", "q5_k", "q6_k", "bf16", "f16")
     ),
     Trial("depths", "qwen3-0.6b-x2-q8_0", "-p 128 -n 64 -d 4096", note=" at 4k"),
     Trial(
