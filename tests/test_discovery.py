@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +21,7 @@ from tests.support.lan import (
 )
 from tests.support.privileged import make_network
 from tests.support.sockets import closed_address
-from tools.process import poll
+from tools.process import child_pids, poll
 from tools.traffic import DEBUG
 
 # Prints what another implementation of mDNS learns of the first worker, and then whether it says goodbye.
@@ -53,6 +55,21 @@ def workers_of_a_run(lab):
     result = lab.caravan("run", "--", "sh", "-c", 'printf %s "$CARAVAN_RPC"')
     assert result.status == 0, result.log
     return result
+
+
+def test_the_process_that_reads_answers_is_confined(lab):
+    here, _ = make_lan(lab, 2)
+    status = lab.start([lab.caravan_path, "status", "--watch"], prefix=here.enter, env=DISCOVERY)
+
+    def confined_child():
+        for child in child_pids(status.pid):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                return re.search(
+                    r"(?s)caravan-mdns.*NoNewPrivs:\s*1\nSeccomp:\s*2",
+                    Path(f"/proc/{child}/status").read_text(),
+                )
+
+    assert poll(confined_child)
 
 
 def test_three_workers_are_found_and_a_stranger_is_named_until_it_gets_the_key(lab, dense):

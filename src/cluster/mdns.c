@@ -85,14 +85,19 @@ static status announce(const struct whereabouts *offered, struct error *error) {
     return mdns_announce(label, &interfaces, FIRST_PASSED_SOCKET, error);
 }
 
-int announcer_main(void) {
+// Anyone on the network can write to these processes. Their sandbox is a session's, less the store.
+static status begin_role(struct error *error) {
     host_name_process("caravan-mdns");
+    return sandbox_enter(&(struct session_config){0}, false, error);
+}
+
+int announcer_main(void) {
     // A service manager signals the supervisor too, whose end leaves time for a goodbye.
     signal(SIGTERM, SIG_IGN);
     struct whereabouts offered;
     struct error error = {""};
     if (!descriptor_receive(FIRST_PASSED_SOCKET, &offered, sizeof offered, NULL)) return 1;
-    status result = sandbox_enter(&(struct session_config){0}, false, &error); // a session's, less the store
+    status result = begin_role(&error);
     if (result == STATUS_OK) result = announce(&offered, &error);
     if (result != STATUS_OK) descriptor_send(FIRST_PASSED_SOCKET, &error, sizeof error, -1);
     _Exit(result != STATUS_OK);
@@ -102,7 +107,8 @@ int browser_main(void) {
     static struct interfaces interfaces;
     mdns_interfaces(&interfaces);
     struct error error;
-    status result = mdns_browse(&interfaces, &error);
+    status result = begin_role(&error);
+    if (result == STATUS_OK) result = mdns_browse(&interfaces, &error);
     if (result != STATUS_OK) log_line("cannot look for workers by mDNS: %s", error.text);
     _Exit(result != STATUS_OK);
 }

@@ -80,6 +80,8 @@ static status browse(struct survey *survey, struct errands *errands, struct erro
     struct sighting sighting;
     while (clock_now_ns() < deadline_ns && descriptor_wait(browser.sockets[0], POLLIN, deadline_ns) &&
            descriptor_receive(browser.sockets[0], &sighting, sizeof sighting, NULL)) {
+        sighting.label[sizeof sighting.label - 1] = sighting.address.host[sizeof sighting.address.host - 1] =
+            '\0';
         LOG_DEBUG("heard of %s at %s", sighting.label, address_format(&sighting.address).text);
         survey->sighting_count++;
         // No worker announces such an address, and a stranger has no business with this machine's own ports.

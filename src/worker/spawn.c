@@ -1,5 +1,6 @@
 #include "worker/spawn.h"
 
+#include "base/bytes.h"
 #include "base/cloexec.h"
 #include "base/descriptor.h"
 #include "base/host.h"
@@ -12,6 +13,19 @@
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+// No child uses BLAS, and this one would start threads as it loads, before they can be confined. Of two
+// settings the first counts.
+static struct writer child_environment(void) {
+    static const char *const setting = "OPENBLAS_NUM_THREADS=1";
+    struct writer list = {0};
+    write_bytes(&list, (const void *)&setting, sizeof setting);
+    char **entry = environ;
+    do {
+        write_bytes(&list, (const void *)entry, sizeof *entry);
+    } while (*entry++);
+    return list;
+}
 
 // Returns 0 or an errno.
 static int spawn_with(const char *const *arguments, bool own_group, const int *sockets, pid_t *process) {
@@ -29,8 +43,10 @@ static int spawn_with(const char *const *arguments, bool own_group, const int *s
     posix_spawnattr_setsigmask(&attributes, &none);
     int flags = POSIX_SPAWN_SETSIGMASK | (own_group ? POSIX_SPAWN_SETSID : 0) | cloexec_spawn_flags(&actions);
     posix_spawnattr_setflags(&attributes, (short)flags);
-    int failure =
-        posix_spawn(process, host_own_program(), &actions, &attributes, (char *const *)arguments, environ);
+    struct writer environment = child_environment();
+    int failure = posix_spawn(process, host_own_program(), &actions, &attributes, (char *const *)arguments,
+                              (char *const *)environment.data);
+    writer_free(&environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return failure;

@@ -22,8 +22,6 @@ const char *sandbox_shortfall(void) {
 status sandbox_prepare(const struct worker_options *options, struct error *error) {
     bool is_off = false;
     TRY(read_switch(&is_off, error));
-    // Sessions never use BLAS, and this one would start threads as it loads, before they can be confined.
-    setenv("OPENBLAS_NUM_THREADS", "1", 1);
     if (is_off || !options->stock_clients || !confinement_shortfall()) return STATUS_OK;
     return FAIL(error, STATUS_UNSUPPORTED,
                 "--stock-clients lets strangers in, and the sandbox is incomplete: %s; add --no-sandbox to "
@@ -39,5 +37,6 @@ status sandbox_enter(const struct session_config *config, bool is_stock, struct 
     for (size_t i = 0; i < config->device_count; i++) needs.has_gpu |= !config->devices[i].is_cpu;
     status result = confinement_enter(&needs, error);
     if (result == STATUS_OK) return STATUS_OK;
-    return FAIL(error, result, "cannot confine a session: %s; --no-sandbox does without", error->text);
+    return FAIL(error, result, "cannot enter the sandbox: %s; " SANDBOX_VARIABLE "=off does without",
+                error->text);
 }
