@@ -36,6 +36,7 @@ TOKENS = 32
 # Weights then take long enough to cross for a fault to meet them.
 MEGABITS = 100
 GROWTH_KIB = 4096
+ARENA_KIB = 1 << 20
 
 BRIEF = ("freeze", "reset", "partition", "partition and reset", "full disk")
 LASTING = ("kill", "long freeze", "long partition")
@@ -43,7 +44,9 @@ KINDS = (*BRIEF, *BRIEF, "kill", *LASTING)
 
 
 def anonymous_kib(pid):
-    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+    """Outside the arenas of ggml's tensor split, which grow with every graph that llama.cpp builds."""
+    mappings = re.findall(r"(?ms)^Size: +(\d+).*?^Anonymous: +(\d+)", Path(f"/proc/{pid}/smaps").read_text())
+    return sum(int(anonymous) for size, anonymous in mappings if int(size) < ARENA_KIB)
 
 
 def usage(pids):

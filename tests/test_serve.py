@@ -1,6 +1,8 @@
 """`caravan serve`, through OpenAI's own client."""
 
+import os
 import re
+import signal
 import time
 import urllib.request
 from pathlib import Path
@@ -60,6 +62,19 @@ def test_an_idle_server_waits_for_enough_workers(lab, dense):
     server.assert_recites(dense)
     server.process.popen.kill()
     workers[1].await_no_sessions()
+
+
+def test_a_server_that_aborts_is_started_again_unless_it_keeps_doing_so(lab, dense):
+    server = serve(lab, dense.path, "--rpc", lab.worker().address)
+    for attempt in range(3):
+        if attempt:
+            server.await_start()
+            server.assert_recites(dense)
+        (child,) = child_pids(server.process.pid)
+        os.kill(child, signal.SIGABRT)
+    assert server.process.popen.wait(60) == 1
+    assert server.process.log().count("llama-server aborted; planning again") == 3
+    assert "the model failed 3 times in a row" in server.process.log()
 
 
 def test_a_model_from_the_hub_is_served_on_this_machine_until_a_signal(lab, dense, small):

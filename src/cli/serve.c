@@ -1,4 +1,4 @@
-// Runs llama-server on a plan, and again on a new plan whenever a worker is lost.
+// Runs llama-server on a plan, and again on a new plan whenever a worker is lost or it aborts.
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/log.h"
@@ -96,16 +96,20 @@ static status serve(struct plan *plan, const struct order *order, int *exit_stat
         TRY(run_server(plan, is_restart, &caught, exit_status, error));
         bool was_brief = clock_now_ns() - start_ns < RELAPSE_NS;
         // Options that worked once are not at fault, but memory may have gone since it was measured.
-        bool is_curable = *exit_status == LOSS_STATUS || (*exit_status == 1 && is_restart && was_brief);
+        bool lacked_memory = *exit_status == 1 && is_restart && was_brief;
+        // Under a tensor split ggml aborts once it has built some thousands of graphs.
+        bool aborted = *exit_status == 128 + SIGABRT;
+        bool is_curable = *exit_status == LOSS_STATUS || lacked_memory || aborted;
         if (is_stopping || !is_curable) return STATUS_OK;
         size_t device_count = plan->problem.measurements->device_count;
-        log_line("planning again, over the workers that are left");
+        log_line(aborted ? "llama-server aborted; planning again"
+                         : "planning again, over the workers that are left");
         plan_again(plan, order);
         relapses = was_brief && plan->problem.measurements->device_count >= device_count ? relapses + 1 : 0;
         if (relapses == MAX_RELAPSES) {
             return FAIL(error, STATUS_SYSTEM,
                         "the model failed %d times in a row on workers that still answer; "
-                        "their logs may say why",
+                        "its log or theirs may say why",
                         MAX_RELAPSES);
         }
     }
