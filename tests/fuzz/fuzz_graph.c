@@ -1,5 +1,6 @@
-// The graph codec and its validation. An input is a count of tensors, the size of a graph, that graph, and a
-// patch on it.
+// The graph codec, its validation, and the CPU engine on what passes. An input is a count of tensors, the
+// size of a graph, that graph, and a patch on it.
+#include "fuzz/execution.h"
 #include "fuzz/scene.h"
 
 #include <string.h>
@@ -22,6 +23,8 @@ static void try_graph(const struct flat_graph *graph, const struct flat_graph *b
         struct inflated_graph inflated = {0};
         if (inflate_graph(graph, scene_buffers(), placed, &inflated, &error) != STATUS_OK) continue;
         scene_check(&inflated, placed);
+        for (int with_noise = 0; placed && with_noise < 2; with_noise++)
+            execute_on_engine(&inflated, with_noise);
         inflated_graph_free(&inflated);
     }
 }

@@ -1,5 +1,6 @@
 #include "fuzz/scene.h"
 
+#include "base/op_forms.h"
 #include "wire/op_rules.h"
 
 #include <ggml-alloc.h>
@@ -24,6 +25,17 @@ static struct ggml_tensor *indices(struct ggml_context *context, int64_t n0, int
 
 static struct ggml_tensor *halves(struct ggml_context *context, int64_t n0, int64_t n1) {
     return ggml_new_tensor_2d(context, GGML_TYPE_F16, n0, n1);
+}
+
+// By hand, because the arguments of ggml_gated_delta_net() differ between versions.
+static struct ggml_tensor *delta_net(struct ggml_context *c) {
+    bool is_revised = *op_revision(GGML_OP_GATED_DELTA_NET) != 0;
+    struct ggml_tensor *node = floats(c, 16, 11, 1);
+    node->op = GGML_OP_GATED_DELTA_NET;
+    node->op_params[0] = is_revised;
+    for (int i = 0; i < 5; i++) node->src[i] = floats(c, i < 3 ? 8 : 1, 2, 3);
+    node->src[5] = is_revised ? floats(c, 8, 8, 2) : floats(c, 128, 1, 1);
+    return node;
 }
 
 static struct ggml_tensor *last_node(int number, struct ggml_context *c) {
@@ -55,6 +67,17 @@ static struct ggml_tensor *last_node(int number, struct ggml_context *c) {
         return ggml_cast(c, ggml_cont(c, ggml_transpose(c, ggml_silu(c, x))), GGML_TYPE_F16);
     case 10:
         return ggml_argsort(c, ggml_concat(c, x, x, 1), GGML_SORT_ORDER_DESC);
+    case 11:
+        return ggml_ssm_conv(c, floats(c, 6, 8, 2), floats(c, 4, 8, 1));
+    case 12:
+        return delta_net(c);
+    case 13:
+        return ggml_sum_rows(c, ggml_clamp(c, ggml_scale(c, ggml_l2_norm(c, x, 1e-5f), 2), 0, 1));
+    case 14:
+        return ggml_mul_mat(c, ggml_new_tensor_2d(c, GGML_TYPE_Q4_0, 32, 264),
+                            ggml_sqr(c, ggml_relu(c, floats(c, 32, 1, 1))));
+    case 15:
+        return ggml_mul_mat(c, halves(c, 32, 5), floats(c, 32, 11, 1));
     default:
         return ggml_add_id(c, x, floats(c, 32, 3, 1), indices(c, 2, 1));
     }

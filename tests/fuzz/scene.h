@@ -6,7 +6,8 @@
 #include "wire/inflate.h"
 
 #define SCENE_BUFFER_BYTES (64 * KIB)
-#define SCENE_GRAPHS 12
+#define SCENE_BUFFERS 2
+#define SCENE_GRAPHS 17
 #define SCENE_DEVICES 2
 #define SCENE_TAG 7 // for the ids of a stock client's buffers
 
@@ -21,7 +22,7 @@ enum input_kind { INPUT_FRAMES, INPUT_PREAMBLE, INPUT_VERDICT, INPUT_KIND_COUNT 
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-// Buffers 1 and 2 exist.
+// Buffers 1 to SCENE_BUFFERS exist.
 const struct buffer_table *scene_buffers(void);
 
 // The graph of that number, with its tensors in buffer 1. Free `*context` after it.

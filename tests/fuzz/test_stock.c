@@ -107,7 +107,8 @@ static void upload(const struct client *client, const struct ggml_tensor *tensor
 }
 
 static void randomise(struct ggml_tensor *tensor, uint64_t *seed) {
-    float values[1024];
+    static float values[SCENE_BUFFER_BYTES / sizeof(float)];
+    CHECK(ggml_nelements(tensor) <= (int64_t)COUNT_OF(values));
     for (int64_t i = 0; i < ggml_nelements(tensor); i++) {
         values[i] = 1 + random_float(seed) / 2;
         if (tensor->type == GGML_TYPE_I32) ((int32_t *)tensor->data)[i] = (int32_t)(1 - i);
