@@ -162,7 +162,10 @@ class Soak:
             self.busy_usage = self.settled_usage()
 
     def settled_usage(self):
-        """Threads that load and keep weights end by themselves."""
+        """Threads that load and keep weights end by themselves, as does a session that never started."""
+        assert poll(lambda: all(len(worker.sessions()) == 1 for worker in self.workers)), (
+            "a session was left behind"
+        )
         readings = [None]
 
         def is_steady():
