@@ -61,15 +61,13 @@ def test_the_process_that_reads_answers_is_confined(lab):
     here, _ = make_lan(lab, 2)
     status = lab.start([lab.caravan_path, "status", "--watch"], prefix=here.enter, env=DISCOVERY)
 
-    def confined_child():
-        for child in child_pids(status.pid):
-            with suppress(FileNotFoundError, ProcessLookupError):
-                return re.search(
-                    r"(?s)caravan-mdns.*NoNewPrivs:\s*1\nSeccomp:\s*2",
-                    Path(f"/proc/{child}/status").read_text(),
-                )
+    def confinement():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            facts = "".join(Path(f"/proc/{child}/status").read_text() for child in child_pids(status.pid))
+            return re.search(r"(?s)caravan-mdns.*NoNewPrivs:\s*1\nSeccomp:\s*2", facts)
+        return None
 
-    assert poll(confined_child)
+    assert poll(confinement)
 
 
 def test_three_workers_are_found_and_a_stranger_is_named_until_it_gets_the_key(lab, dense):

@@ -22,13 +22,12 @@ struct index_inputs {
 
 // Unsigned, so that a negative number is a large one.
 static uint64_t index_at(const uint8_t *bytes, size_t width) {
-    uint32_t narrow;
-    uint64_t wide;
-    if (width == sizeof narrow) return *(uint32_t *)memcpy(&narrow, bytes, sizeof narrow);
-    return *(uint64_t *)memcpy(&wide, bytes, sizeof wide);
+    uint64_t index = 0;
+    memcpy(&index, bytes, width);
+    return index;
 }
 
-static uint64_t peak_of(const uint8_t *bytes, size_t size, size_t width) {
+static inline uint64_t peak_of(const uint8_t *bytes, size_t size, size_t width) {
     uint64_t peak = 0;
     for (size_t at = 0; at + width <= size; at += width) peak = MAX(peak, index_at(bytes + at, width));
     return peak;
@@ -115,7 +114,7 @@ struct window {
 };
 
 static uint64_t read_index(struct region region, size_t offset, size_t width, struct window *window) {
-    if (offset < window->start || offset + width > window->end) {
+    if (!window->bytes || offset < window->start || offset + width > window->end) {
         struct region part = region_part(region, offset, MIN(region.size - offset, WINDOW_BYTES));
         *window = (struct window){region_map(part, true), offset, offset + part.size};
         indices_note(&part, window->bytes);

@@ -17,9 +17,9 @@
 // No child uses BLAS, and this one would start threads as it loads, before they can be confined. Of two
 // settings the first counts.
 static struct writer child_environment(void) {
-    static const char *const setting = "OPENBLAS_NUM_THREADS=1";
+    static const char *const settings[] = {"OPENBLAS_NUM_THREADS=1"};
     struct writer list = {0};
-    write_bytes(&list, (const void *)&setting, sizeof setting);
+    write_bytes(&list, (const void *)settings, sizeof settings);
     char **entry = environ;
     do {
         write_bytes(&list, (const void *)entry, sizeof *entry);

@@ -83,7 +83,7 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
     sizes = [visit(worker) for _ in range(10)]
     assert_silent(worker, 10)
     print("anonymous KiB of the supervisor and the session:", sizes)
-    # A session's size flips by a buffer of 256 KiB from one visit to the next. A leak would raise every later one.
+    # A session's size flips by 256 KiB from one visit to the next. A leak would raise every later one.
     for samples in zip(*sizes[1:], strict=True):
         assert min(samples[-3:]) < max(samples[:3]) + 128
     marks = ledger.read_text()
