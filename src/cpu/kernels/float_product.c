@@ -6,9 +6,10 @@
 #define DOT_TILES 4 // that take their turns at the same few columns
 
 // From this many columns on, it pays to transpose the rows, a piece at a time that stays in the cache. Long
-// rows need more, since their dot products end so seldom.
+// rows need more, since their dot products end so seldom, and most of all those that are small and quick to
+// convert.
 #define TRANSPOSE_FROM_COLUMNS 10
-#define TRANSPOSE_LONG_FROM_COLUMNS 160
+#define TRANSPOSE_LONG_FROM_COLUMNS(type) ((type) == GGML_TYPE_F16 ? 384 : 80)
 #define LONG_DEPTH ((int64_t)64 * LANES)
 #define TRANSPOSED_VALUES 16384
 #define TRANSPOSED_ROWS ((int64_t)MIN(2 * WIDE_VECTORS * LANES, 64))
@@ -44,9 +45,29 @@ INLINE void dot_step(enum ggml_type type, int columns, const uint8_t *const rows
     }
 }
 
+// Unrolled, this loop runs out of registers, and even where it does not it is slower.
+INLINE int64_t dot_long_rows(enum ggml_type type, const uint8_t *const rows[], const float *const inputs[],
+                             int64_t depth, uintptr_t later_row, vec_f sums[][DOT_ROWS]) {
+    int64_t at = 0;
+    while (at + 32 <= depth) {
+        UNROLL for (size_t line = 0; line < row_offset(type, 32); line += CACHE_LINE_BYTES)
+            prefetch(NULL, later_row + row_offset(type, at) + line);
+        KEEP_LOOP for (int64_t end = at + 32; at < end; at += LANES)
+            dot_step(type, DOT_COLUMNS, rows, inputs, at, LANES, sums);
+    }
+    return at;
+}
+
+// While a batch passes over some rows, its tiles fetch the rows that come next, a stream in each pass.
+INLINE uintptr_t row_to_fetch(const struct product_job *job, int64_t first, int64_t step, int column) {
+    int stream = column / DOT_COLUMNS - 1;
+    int64_t row = stream >= 0 && stream < DOT_ROWS ? first + DOT_TILES + stream * step : first;
+    return (uintptr_t)job->weights + row * job->row_stride;
+}
+
 // Rows `first`, `first + step` and so on, as far as they exist.
-INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job *job, int64_t first,
-                     int64_t step, int column) {
+INLINE void dot_tile(enum ggml_type type, int columns, bool is_long, const struct product_job *job,
+                     int64_t first, int64_t step, int column) {
     const uint8_t *rows[DOT_ROWS];
     const float *inputs[DOT_COLUMNS];
     vec_f sums[DOT_COLUMNS][DOT_ROWS];
@@ -55,9 +76,10 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
         UNROLL for (int c = 0; c < columns; c++) sums[c][r] = (vec_f){0};
     }
     UNROLL for (int c = 0; c < columns; c++) inputs[c] = job->inputs[column + c];
-    int64_t left = job->depth;
+    int64_t left = job->depth, done = 0;
     uintptr_t ahead = job->ahead && column == 0 ? job->ahead + first * DOT_ROWS * row_offset(type, left) : 0;
-    for (; left >= 32; left -= 32) {
+    if (is_long) done = dot_long_rows(type, rows, inputs, left, row_to_fetch(job, first, step, column), sums);
+    for (; !is_long && left >= 32; left -= 32) {
         prefetch_values(type, &ahead, 32, DOT_ROWS);
         UNROLL_LONG for (int at = 0; at < 32; at += LANES)
             dot_step(type, columns, rows, inputs, at, LANES, sums);
@@ -66,7 +88,8 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
         }
         UNROLL for (int c = 0; c < columns; c++) inputs[c] += 32;
     }
-    for (int64_t at = 0; at < left; at += LANES) dot_step(type, columns, rows, inputs, at, left - at, sums);
+    for (int64_t at = done; at < left; at += LANES)
+        dot_step(type, columns, rows, inputs, at, left - at, sums);
     UNROLL for (int c = 0; c < columns; c++) {
         float results[DOT_ROWS], *output = job->outputs[column + c] + job->first_row;
         vec_sum_four(sums[c], results);
@@ -79,13 +102,18 @@ INLINE void dot_tile(enum ggml_type type, int columns, const struct product_job 
 INLINE void multiply_few(enum ggml_type type, const struct product_job *job) {
     struct parts parts = parts_of(job->parts, (job->row_count + DOT_ROWS - 1) / DOT_ROWS);
     int64_t step = parts.count;
+    const bool has_long_rows = row_offset(type, 1) && job->depth >= LONG_DEPTH;
     for (int64_t first = parts.first; first < parts.end; first += DOT_TILES) {
         for (int column = 0, count; column < job->column_count; column += count) {
             int left = job->column_count - column;
             count = left == 4 ? 2 : MIN(left, DOT_COLUMNS);
             for (int64_t row = first; row < MIN(first + DOT_TILES, parts.end); row++) {
+                if (has_long_rows && count == DOT_COLUMNS) {
+                    dot_tile(type, DOT_COLUMNS, true, job, row, step, column);
+                    continue;
+                }
                 UNROLL for (int columns = 1; columns <= DOT_COLUMNS; columns++) {
-                    if (count == columns) dot_tile(type, columns, job, row, step, column);
+                    if (count == columns) dot_tile(type, columns, false, job, row, step, column);
                 }
             }
         }
@@ -214,7 +242,7 @@ static void multiply_many(enum ggml_type type, const struct product_job *job) {
 
 INLINE void multiply(enum ggml_type type, const struct product_job *job) {
     if (job->column_count <
-        (job->depth < LONG_DEPTH ? TRANSPOSE_FROM_COLUMNS : TRANSPOSE_LONG_FROM_COLUMNS)) {
+        (job->depth < LONG_DEPTH ? TRANSPOSE_FROM_COLUMNS : TRANSPOSE_LONG_FROM_COLUMNS(type))) {
         multiply_few(type, job);
     } else {
         multiply_many(type, job);
