@@ -11,11 +11,7 @@
 #define FLOAT_ROUNDING 2e-5
 #define BYTE_ROUNDING 6e-2
 
-#define USAGE "usage: %s [--time | --emulated SET]"
-
-// Under an emulator only the best set is checked, in fewer rounds, and against the next best. That one is
-// checked on real processors, and shares the emulator's own faults: Bochs 2.7 rounds some floats to the wrong
-// half.
+// An emulated set is checked in fewer rounds.
 static const struct kernels *emulated, *reference;
 
 // One call of one kernel. The same seed gives the same data to every instruction set.
@@ -361,19 +357,13 @@ static void for_each_subject(void (*visit)(const struct subject *subject)) {
 }
 
 int main(int argc, char **argv) {
-    reference = kernels_available(0);
     if (argc == 2 && strcmp(argv[1], "--time") == 0) {
         for_each_subject(time_subject);
         return 0;
     }
-    if (argc > 1) {
-        CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0, USAGE, argv[0]);
-        for (int set = 0; kernels_available(set); set++) {
-            emulated = kernels_available(set);
-            reference = kernels_available(MAX(set - 1, 0));
-        }
-        CHECK_THAT(strcmp(emulated->name, argv[2]) == 0, "the best set here is %s", emulated->name);
-    }
+    int first = first_set_to_check(argc, argv);
+    if (argc > 1) emulated = kernels_available(first);
+    reference = kernels_available(MAX(first - 1, 0));
     for_each_subject(check_subject);
     const struct kernels *kernels;
     for (int set = 0; (kernels = kernels_available(set)); set++) {

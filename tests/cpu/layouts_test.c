@@ -198,7 +198,7 @@ static void test_forgotten_memory_starts_afresh(struct rig *rig) {
     }
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     static void (*const tests[])(struct rig *) = {
         test_read_back,
         test_write,
@@ -213,7 +213,7 @@ int main(void) {
         test_forgotten_memory_starts_afresh,
     };
     const struct kernels *kernels;
-    for (int set = 0; (kernels = kernels_available(set)); set++) {
+    for (int set = first_set_to_check(argc, argv); (kernels = kernels_available(set)); set++) {
         struct engine *engine = start_engine(kernels->name, 2);
         for (enum ggml_type type = 0; type < GGML_TYPE_COUNT; type++) {
             for (size_t i = 0; kernels->quant[type].multiply && i < COUNT_OF(tests); i++) {

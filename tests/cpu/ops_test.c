@@ -410,12 +410,18 @@ struct engines {
     struct engine *by_threads[2];
 };
 
-static void check_round(const struct op_case *op, int round, const struct engines *sets) {
+// `judge` is NULL for ggml.
+static void check_round(const struct op_case *op, int round, const struct engines *sets,
+                        struct engine *judge) {
     uint64_t seed = (uint64_t)(op - op_cases) << 32 | round;
     double tolerance;
     struct scene reference = scene_open(seed);
     struct ggml_tensor *expected = op->build(&reference, round, &tolerance);
-    run_on_ggml(scene_graph(&reference, expected));
+    if (judge) {
+        run_on_engine(judge, scene_graph(&reference, expected));
+    } else {
+        run_on_ggml(scene_graph(&reference, expected));
+    }
     for (const struct engines *set = sets; set->name; set++) {
         struct scene scenes[2];
         struct ggml_tensor *results[2];
@@ -432,21 +438,25 @@ static void check_round(const struct op_case *op, int round, const struct engine
                    op->name, round, set->name);
         for (int i = 0; i < 2; i++) scene_close(&scenes[i], set->by_threads[i]);
     }
-    scene_close(&reference, NULL);
+    scene_close(&reference, judge);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     struct engines sets[MAX_SETS + 1] = {0};
-    for (int i = 0; i < MAX_SETS && kernels_available(i); i++) {
-        const char *name = kernels_available(i)->name;
+    int first = first_set_to_check(argc, argv);
+    struct engine *judge = first ? start_engine(kernels_available(first - 1)->name, 1) : NULL;
+    for (int i = 0; i < MAX_SETS && kernels_available(first + i); i++) {
+        const char *name = kernels_available(first + i)->name;
         sets[i] = (struct engines){name, {start_engine(name, 1), start_engine(name, 3)}};
     }
     for (size_t i = 0; i < COUNT_OF(op_cases); i++) {
-        for (int round = 0; round < op_cases[i].rounds; round++) check_round(&op_cases[i], round, sets);
+        for (int round = 0; round < op_cases[i].rounds; round++)
+            check_round(&op_cases[i], round, sets, judge);
     }
     for (const struct engines *set = sets; set->name; set++) {
-        printf("%s agrees with ggml\n", set->name);
+        printf("%s agrees with %s\n", set->name, judge ? "the next best set" : "ggml");
         for (int i = 0; i < 2; i++) engine_destroy(set->by_threads[i]);
     }
+    engine_destroy(judge);
     return 0;
 }

@@ -1,6 +1,7 @@
 #include "samples.h"
 
 #include "base/alloc.h"
+#include "cpu/kernels.h"
 
 #include <math.h>
 #include <string.h>
@@ -87,4 +88,14 @@ double relative_error(const float *actual, const float *expected, int64_t count)
     }
     // A few small results, such as one sum that cancels, say nothing about the scale of the terms.
     return worst / sqrt((squares + 1.0) / (double)(count + 1));
+}
+
+int first_set_to_check(int argc, char **argv) {
+    if (argc == 1) return 0;
+    CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0, "usage: %s [--emulated SET]", argv[0]);
+    int best = 0;
+    while (kernels_available(best + 1)) best++;
+    CHECK_THAT(strcmp(kernels_available(best)->name, argv[2]) == 0, "the best set here is %s",
+               kernels_available(best)->name);
+    return best;
 }

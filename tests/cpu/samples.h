@@ -22,3 +22,8 @@ void read_values(enum ggml_type type, const void *data, float *values, int64_t c
 // The largest difference, as a fraction of the expected values' root mean square. Infinite if the two differ
 // in which values are finite.
 double relative_error(const float *actual, const float *expected, int64_t count);
+
+// The index of the first instruction set that a test checks. With the arguments `--emulated SET` that is the
+// best, and it is checked against the next best. That one is checked on real processors, and shares the
+// emulator's own faults: Bochs 2.7 rounds some floats to the wrong half.
+int first_set_to_check(int argc, char **argv);

@@ -144,9 +144,9 @@ static void run_test(struct rig *rig, enum ggml_type type, void (*test)(struct r
     rig_close(rig);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct kernels *kernels;
-    for (int set = 0; (kernels = kernels_available(set)); set++) {
+    for (int set = first_set_to_check(argc, argv); (kernels = kernels_available(set)); set++) {
         struct rig rig;
         setenv("CARAVAN_CPU_SPARSITY", "off", 1);
         rig.dense = start_engine(kernels->name, 1);
