@@ -22,7 +22,7 @@
     X(Q6_K, q6_k, 16, {0, 64, 4}, .high = {128, 32, 2})
 // clang-format on
 
-#define QUADS_AHEAD 20
+#define QUADS_AHEAD 12
 #define INPUT_AHEAD_BYTES 768
 #define STRIP_PANELS (STRIP_ROWS / LANES)
 #define STRIP_RUN_BYTES ((size_t)STRIP_ROWS / 2)
@@ -130,26 +130,31 @@ _Static_assert(sizeof(struct pass) <= PRODUCT_SCRATCH_BYTES, "a pass lives in th
 
 // An unpacker looks for a field where a panel has it. Scales are before the codes if anything is, and factors
 // are after them if anything is.
-INLINE void unpack_fields(struct sparse_type type, const uint8_t *restrict first, size_t stream_bytes,
-                          struct fields *restrict fields) {
+INLINE void unpack_panel(struct sparse_type type, const uint8_t *restrict before, size_t p,
+                         struct fields *restrict fields) {
     const struct unpacker *unpacker = type.unpacker;
     const struct tile tile = {.type = unpacker};
     if (!unpacker->codes) __builtin_unreachable(); // types with code books have no slabs
-    KEEP_LOOP for (size_t p = 0; p < STRIP_PANELS; p++) {
-        const uint8_t *before = first + p % STREAMS * stream_bytes + p / STREAMS * field_bytes(type) * LANES;
-        const uint8_t *after = before - (size_t)code_bytes(type) * LANES;
-        const uint8_t *scales = type.head_bytes ? before : after;
-        const uint8_t *factors = type.head_bytes < field_bytes(type) ? after : before;
-        UNROLL for (int at = 0; at < field_bytes(type) * LANES; at += CACHE_LINE_BYTES) {
-            prefetch(before, at + STREAM_AHEAD_BYTES);
-        }
-        UNROLL for (int i = 0; i < group_count(unpacker); i++) {
-            if (unpacker->scales) fields->scales[i][p] = block_scale(tile, scales, i);
-        }
-        UNROLL for (int i = 0; i < min_pair_count(unpacker); i++) fields->min_pairs[i][p] =
-            block_min_pair(tile, scales, i);
-        fields->factors[p] = block_factor(tile, factors, 0);
-        if (unpacker->min_factor) fields->min_factors[p] = block_min_factor(tile, factors);
+    const uint8_t *after = before - (size_t)code_bytes(type) * LANES;
+    const uint8_t *scales = type.head_bytes ? before : after;
+    const uint8_t *factors = type.head_bytes < field_bytes(type) ? after : before;
+    UNROLL for (int at = 0; at < field_bytes(type) * LANES; at += CACHE_LINE_BYTES) {
+        prefetch(before, at + STREAM_AHEAD_BYTES);
+    }
+    UNROLL for (int i = 0; i < group_count(unpacker); i++) {
+        if (unpacker->scales) fields->scales[i][p] = block_scale(tile, scales, i);
+    }
+    UNROLL for (int i = 0; i < min_pair_count(unpacker); i++) fields->min_pairs[i][p] =
+        block_min_pair(tile, scales, i);
+    fields->factors[p] = block_factor(tile, factors, 0);
+    if (unpacker->min_factor) fields->min_factors[p] = block_min_factor(tile, factors);
+}
+
+INLINE void unpack_fields(struct sparse_type type, const uint8_t *restrict first, size_t stream_bytes,
+                          struct fields *restrict fields) {
+    KEEP_LOOP for (size_t p = 0; p < STRIP_PANELS; p += STREAMS, first += (size_t)field_bytes(type) * LANES) {
+        UNROLL_LONG for (size_t s = 0; s < STREAMS; s++)
+            unpack_panel(type, first + s * stream_bytes, p + s, fields);
     }
 }
 
@@ -165,7 +170,9 @@ INLINE void add_quad(struct sparse_type type, const uint8_t *block, size_t run_b
         vec_u words[2][4];
         UNROLL for (int n = 0; n < nibble_count(type); n++) {
             UNROLL for (int i = 0; i < 4; i++) {
-                words[n][i] = vec_load_words(block + run_index(type, quad, n, i) * run_bytes);
+                const uint8_t *run = block + run_index(type, quad, n, i) * run_bytes;
+                prefetch(run, STRIP_RUN_BYTES); // the processor may have dropped fetch_more()'s request
+                words[n][i] = vec_load_words(run);
                 if (widths[n] < 4) words[n][i] >>= quad->first_bits[n][i] % 4;
             }
             zip_four(words[n]);
@@ -205,21 +212,26 @@ INLINE void fetch_more(struct sparse_type type, const struct product_job *job, s
     cursor->fetching += is_done;
 }
 
-INLINE void finish_block(const struct unpacker *type, const uint8_t *restrict input,
+INLINE void finish_panel(const struct unpacker *type, const uint8_t *restrict input, int p,
                          struct pass *restrict pass, float *restrict sums) {
     const struct fields *fields = &pass->fields;
+    vec_f value = vec_to_float(pass->totals[p]) * fields->factors[p];
+    vec_i mins = {0};
+    UNROLL for (int i = 0; i < min_pair_count(type); i++) {
+        mins = dot_add_pair(mins, fields->min_pairs[i][p], input + input_word_at(type, i));
+    }
+    if (type->min_factor) value = vec_fma(-vec_to_float(mins), fields->min_factors[p], value);
+    vec_store(sums, vec_fma(value, input_scale((struct tile){.type = type}, input, 0), vec_load(sums)));
+    pass->totals[p] = (vec_i){0};
+}
+
+INLINE void finish_block(const struct unpacker *type, const uint8_t *restrict input,
+                         struct pass *restrict pass, float *restrict sums) {
     prefetch(input, 2 * input_block_bytes(type) + input_word_at(type, 0));
     prefetch(input, 2 * input_block_bytes(type) + input_scale_at(type, 0));
-    const vec_f scale = input_scale((struct tile){.type = type}, input, 0);
-    KEEP_LOOP for (int p = 0; p < STRIP_PANELS; p++, sums += LANES) {
-        vec_f value = vec_to_float(pass->totals[p]) * fields->factors[p];
-        vec_i mins = {0};
-        UNROLL for (int i = 0; i < min_pair_count(type); i++) {
-            mins = dot_add_pair(mins, fields->min_pairs[i][p], input + input_word_at(type, i));
-        }
-        if (type->min_factor) value = vec_fma(-vec_to_float(mins), fields->min_factors[p], value);
-        vec_store(sums, vec_fma(value, scale, vec_load(sums)));
-        pass->totals[p] = (vec_i){0};
+    KEEP_LOOP for (int first = 0; first < STRIP_PANELS; first += 4) {
+        UNROLL_LONG for (int i = 0; i < 4; i++, sums += LANES)
+            finish_panel(type, input, first + i, pass, sums);
     }
 }
 
