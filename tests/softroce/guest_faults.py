@@ -100,14 +100,19 @@ def test_an_idle_session_sleeps_and_a_death_ends_it(lab, unused_fabric, dense):
     assert_echoes(client)
     assert fabric.resources() != unused_fabric
     pids = [client.process.pid, *worker.sessions()]
-    time.sleep(1)
-    before = list(map(cpu_seconds, pids))
     seconds = max(IDLE_SECONDS, 4)  # from one heartbeat to the next
-    time.sleep(seconds)
-    share = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / seconds
-    print(f"the busier end, idle: {share:.3%} of a core")
-    assert min(before) > 0
-    assert share < 0.01
+
+    def idle_share():
+        before = list(map(cpu_seconds, pids))
+        assert min(before) > 0
+        time.sleep(seconds)
+        share = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / seconds
+        print(f"the busier end, idle: {share:.3%} of a core")
+        return share
+
+    time.sleep(1)
+    # The guest charges a process for any time that the host takes from it.
+    assert any(idle_share() < 0.01 for _ in range(3))
     assert_echoes(client)
     worker.kill()
     assert re.search(rf"worker {worker.address}: .* it stopped", last_words(client, "echo", 0, "caravan", 10))
@@ -155,15 +160,21 @@ def test_a_link_whose_cable_fails_comes_back_over_tcp(lab, apple, cause):
 def test_weights_that_can_no_longer_be_pulled_are_sent(lab, dense):
     lab.env["CARAVAN_TRUSTED_FABRIC"] = 1
     worker = B.worker(lab, env=DEBUG)
-    client = Stepper(lab, [worker], **A.options())
-    client.send("load", 0, dense.path, "layer")
-    client.process.await_log(": PULL, ")
-    with fabric.dropping_everything():
-        client.answer()
-        client.ask("open_context", 0, 256, 1)
-        client.restart()
-    assert client.generate(4) == dense.recital[:4]
-    assert Traffic(client.process.log()).messages("WINDOW")
+
+    def cut_a_load():
+        """Returns the windows that were sent: none, if the last pull was over before the cut."""
+        client = Stepper(lab, [worker], **A.options())
+        client.send("load", 0, dense.path, "layer")
+        client.process.await_log(": PULL, ")
+        with fabric.dropping_everything():
+            client.answer()
+            client.ask("open_context", 0, 256, 1)
+            client.restart()
+        assert client.generate(4) == dense.recital[:4]
+        assert client.leave() == (0, "")
+        return Traffic(client.process.log()).messages("WINDOW")
+
+    assert any(cut_a_load() for _ in range(5))
 
 
 def test_the_next_pair_of_ports_is_tried(lab):
