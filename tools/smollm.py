@@ -12,6 +12,13 @@ from tools.llama_file import llama_writer
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _takes_type(name: str, row_length: int, kind: str) -> bool:
+    # ggml multiplies by NVFP4 some thirty times slower than by other types.
+    if kind == "nvfp4":
+        return "ffn_down" in name
+    return name.startswith("blk.") and row_length % block_weights(kind) == 0
+
+
 def write_smollm(path: Path, kind: str = "f16") -> None:
     """The layers' matrices have the given type where their rows are whole blocks of it. The rest are F16."""
     folder = download(REPOSITORY)
@@ -27,7 +34,7 @@ def write_smollm(path: Path, kind: str = "f16") -> None:
                 values = interleave_rotary_pairs(values, shape.head_width)
             if values.ndim == 1:
                 writer.add_tensor(name, values)
-            elif name.startswith("blk.") and dimensions[-1] % block_weights(kind) == 0:
+            elif _takes_type(name, dimensions[-1], kind):
                 add_blocks(writer, name, dimensions, to_blocks(values, kind), kind)
             else:
                 writer.add_tensor(name, values.astype(np.float16))
