@@ -18,7 +18,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tests.support.faults import DEADLINE, frozen, holdings, naming, partitioned, reset, signal_all
+from tests.support.faults import (
+    DEADLINE,
+    frozen,
+    holdings,
+    holds_at_most,
+    naming,
+    partitioned,
+    reset,
+    signal_all,
+)
 from tests.support.lab import Lab
 from tests.support.models import Model
 from tests.support.privileged import make_network, private_mount, worker_on
@@ -55,8 +64,10 @@ def usage(pids):
 
 def assert_no_growth(pids, before):
     def is_level():
-        pairs = zip(usage(pids), before, strict=True)
-        return all(now[0] == then[0] and (SANITIZED or now[1] < then[1] + GROWTH_KIB) for now, then in pairs)
+        return all(
+            holds_at_most(pid, held) and (SANITIZED or anonymous_kib(pid) < kib + GROWTH_KIB)
+            for pid, (held, kib) in zip(pids, before, strict=True)
+        )
 
     assert poll(is_level), f"descriptors, threads and KiB went from {before} to {usage(pids)}"
 

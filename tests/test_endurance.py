@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.faults import holdings
+from tests.support.faults import holdings, holds_at_most
 from tests.support.lab import TCP
 from tests.support.length import CYCLES, STEPS
 from tests.support.privileged import make_network, worker_on
@@ -32,7 +32,7 @@ def levels(pids):
 
 def assert_level(before):
     for pid, counts, kib in before:
-        assert poll(lambda pid=pid, counts=counts: all(map(int.__le__, holdings(pid), counts)), 5)
+        assert poll(lambda pid=pid, counts=counts: holds_at_most(pid, counts))
         assert memory_kib(pid) < kib + SLACK_KIB
 
 

@@ -3,8 +3,8 @@
 import re
 import sys
 import time
-from pathlib import Path
 
+from tests.support.faults import holdings, holds_at_most
 from tests.support.privileged import make_network, worker_on
 from tools.process import poll
 
@@ -33,17 +33,17 @@ with socket.create_connection((sys.argv[1], 9100)) as connection:
 """
 
 
-def held_by(worker, kind):
-    return len(list(Path(f"/proc/{worker.process.pid}/{kind}").iterdir()))
+def threads_of(worker):
+    return holdings(worker.process.pid)[1]
 
 
 def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
     network = make_network(lab, 3, delay_ms=40)
     here, there, next_door = network.hosts
     worker = worker_on(lab, there, "--metrics", "0.0.0.0:9100")
-    at_rest = held_by(worker, "task"), held_by(worker, "fd")
+    at_rest = holdings(worker.process.pid)
     crowd = lab.start([sys.executable, "-c", CROWD, there.address, worker.port, 9100], prefix=next_door.enter)
-    assert poll(lambda: held_by(worker, "task") >= 2 * PLACES)
+    assert poll(lambda: threads_of(worker) >= 2 * PLACES)
 
     for _ in range(2):
         result = lab.attempt([worker], "llama-cli", "--list-devices", prefix=here.enter)
@@ -51,9 +51,9 @@ def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
     page = lab.execute([sys.executable, "-c", SLOW_SCRAPER, there.address], prefix=here.enter).output
     assert int(re.search(r"^caravan_connections_cut_total (\d+)", page, re.MULTILINE)[1]) > 10 * PLACES
     for _ in range(20):
-        assert held_by(worker, "task") <= at_rest[0] + 4 * PLACES + 8
+        assert threads_of(worker) <= at_rest[1] + 4 * PLACES + 8
         time.sleep(0.01)
 
     crowd.stop()
-    assert poll(lambda: (held_by(worker, "task"), held_by(worker, "fd")) == at_rest)
+    assert poll(lambda: holds_at_most(worker.process.pid, at_rest))
     assert "refused" not in worker.log()

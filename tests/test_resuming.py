@@ -9,7 +9,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.faults import DEADLINE, dropping, frozen, holdings, naming, partitioned, reset
+from tests.support.faults import (
+    DEADLINE,
+    dropping,
+    frozen,
+    holdings,
+    holds_at_most,
+    naming,
+    partitioned,
+    reset,
+)
 from tests.support.lab import TCP
 from tests.support.privileged import make_network, worker_on
 from tests.support.sockets import HOST, Relay
@@ -114,7 +123,7 @@ def test_a_cut_of_five_seconds_with_resets_changes_no_token(lab, dense):
     def check(split):
         network = make_network(lab, 4)
         home, *hosts = network.hosts
-        workers = [worker_on(lab, host) for host in hosts]
+        workers = [worker_on(lab, host, "--no-cache") for host in hosts]
         client = Stepper(lab, workers, prefix=home.enter).begin(dense, split=split)
         client.recite(dense)
         undisturbed = client.logits()
@@ -136,7 +145,7 @@ def test_a_cut_of_five_seconds_with_resets_changes_no_token(lab, dense):
         assert client.logits() == undisturbed
         assert set(re.findall(BACK, client.process.log())) == {worker.address for worker in workers}
         assert f"a peer on {hosts[1].address}" in re.findall(BACK, workers[0].log())
-        assert poll(lambda: list(map(holdings, pids)) == held), (list(map(holdings, pids)), held)
+        assert poll(lambda: all(map(holds_at_most, pids, held))), (list(map(holdings, pids)), held)
 
     for_each(check, [["layer"], ["tensor"]])
 

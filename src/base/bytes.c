@@ -83,6 +83,12 @@ void write_text(struct writer *writer, const char *text) {
     write_bytes(writer, text, strlen(text));
 }
 
+void write_pointers(struct writer *writer, const char *const *list) {
+    do {
+        write_bytes(writer, (const void *)list, sizeof *list);
+    } while (*list++);
+}
+
 void writer_free(struct writer *writer) {
     free(writer->data);
     *writer = (struct writer){0};

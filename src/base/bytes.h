@@ -42,6 +42,9 @@ void write_varint(struct writer *writer, uint64_t value);
 void write_text(struct writer *writer, const char *text);
 void writer_free(struct writer *writer);
 
+// Appends the pointers of a list such as `environ`, with the NULL that ends it.
+void write_pointers(struct writer *writer, const char *const *list);
+
 static inline void store_fixed(uint8_t *bytes, uint64_t value, size_t width) {
     for (size_t i = 0; i < width; i++) bytes[i] = (uint8_t)(value >> 8 * i);
 }

@@ -158,6 +158,10 @@ static inline bool op_is_layout_only(enum ggml_op op) {
            op == GGML_OP_TRANSPOSE;
 }
 
+static inline bool node_computes(const struct ggml_tensor *node) {
+    return !op_is_layout_only(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node);
+}
+
 // Later versions of llama.cpp map the model's file only if every device allows it.
 static inline void device_allow_mmap(struct ggml_backend_dev_props *properties) {
 #ifdef GGML_HAS_MMAP_SUPPORT

@@ -68,9 +68,7 @@ status launch_spawn(const struct members *members, const char *const *program, i
     const char *launcher[] = {"caravan", "run", "--rpc", list.text, "--"};
     struct writer arguments = {0};
     write_bytes(&arguments, (const void *)launcher, sizeof launcher);
-    do {
-        write_bytes(&arguments, (const void *)program, sizeof *program);
-    } while (*program++);
+    write_pointers(&arguments, program);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     if (output >= 0) posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);

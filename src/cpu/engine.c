@@ -78,17 +78,13 @@ void engine_destroy(struct engine *engine) {
     free(engine);
 }
 
-static bool needs_computing(const struct ggml_tensor *node) {
-    return !op_is_layout_only(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node);
-}
-
 // Neighbouring nodes that go to ggml share a step, as do the nodes of a fusion.
 static status choose_steps(struct engine *engine, struct engine_plan *plan, struct error *error) {
     const struct ggml_cgraph *graph = plan->graph;
     struct step *last = NULL;
     for (int index = 0; index < graph->node_count; index++) {
         struct ggml_tensor *node = graph->nodes[index];
-        if (!needs_computing(node)) continue;
+        if (!node_computes(node)) continue;
         const struct op *op = op_find(engine->workspace.kernels, node);
         if (!op) TRY(fallback_check(&engine->fallback, node, error));
         bool is_next = last && last->first + last->count == index;
@@ -119,7 +115,7 @@ static void agree_on_layouts(struct engine *engine, struct engine_plan *plan) {
     for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         for (int i = 0; i < step->count; i++) {
             const struct ggml_tensor *node = step->nodes[i];
-            if (!needs_computing(node)) continue;
+            if (!node_computes(node)) continue;
             expose_tensor(engine, node);
             for (int s = i == 0 && reads_panels(engine, step); s < GGML_MAX_SRC; s++) {
                 expose_tensor(engine, node->src[s]);
@@ -184,7 +180,7 @@ void engine_plan_free(struct engine_plan *plan) {
 int engine_plan_fallback_count(const struct engine_plan *plan) {
     int count = 0;
     for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        for (int i = 0; !step->op && i < step->count; i++) count += needs_computing(step->nodes[i]);
+        for (int i = 0; !step->op && i < step->count; i++) count += node_computes(step->nodes[i]);
     }
     return count;
 }

@@ -82,8 +82,7 @@ struct index_inputs *index_inputs_find(const struct inflated_graph *inflated) {
         alloc_zeroed(1, sizeof *inputs + inflated->tensor_count * sizeof *inputs->uses);
     for (int i = 0; i < inflated->graph->node_count; i++) {
         struct index_use use = use_of(inflated->graph->nodes[i]);
-        if (!use.indices || !(use.node->flags & GGML_TENSOR_FLAG_COMPUTE) || ggml_is_empty(use.node))
-            continue;
+        if (!use.indices || !node_computes(use.node)) continue;
         struct index_use *place = &inputs->uses[use.indices - inflated->tensors];
         if (!place->indices || use.limit < place->limit) *place = use;
     }

@@ -20,10 +20,7 @@ static struct writer child_environment(void) {
     static const char *const settings[] = {"OPENBLAS_NUM_THREADS=1"};
     struct writer list = {0};
     write_bytes(&list, (const void *)settings, sizeof settings);
-    char **entry = environ;
-    do {
-        write_bytes(&list, (const void *)entry, sizeof *entry);
-    } while (*entry++);
+    write_pointers(&list, (const char *const *)environ);
     return list;
 }
 

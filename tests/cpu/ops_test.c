@@ -1,8 +1,8 @@
 // Each op through the engine against ggml's CPU backend, on seeded random shapes, with every instruction set.
 // The engine must run the op itself, and give the same bits on one thread as on three.
 #include "base/alloc.h"
-#include "base/op_forms.h"
 #include "cpu/kernels.h"
+#include "delta_net.h"
 #include "scene.h"
 
 #include <math.h>
@@ -294,19 +294,11 @@ static struct ggml_tensor *delta_net(struct scene *scene, int round, double *tol
     struct ggml_tensor *q = whole_or_view(scene, F32, keys), *k = amplified(whole(scene, F32, keys), 0.2f);
     struct ggml_tensor *v = whole_or_view(scene, F32, values), *rates = whole(scene, F32, gates);
     struct ggml_tensor *log_decays = whole(scene, F32, round % 2 ? values : gates);
-    bool is_revised = *op_revision(GGML_OP_GATED_DELTA_NET) != 0;
     struct ggml_tensor *states =
-        is_revised ? scene_tensor(scene, F32, keys.ne0, keys.ne0, values.ne1, values.ne3)
-                   : scene_tensor(scene, F32, keys.ne0 * keys.ne0 * values.ne1, 1, values.ne3, 1);
+        delta_net_is_revised() ? scene_tensor(scene, F32, keys.ne0, keys.ne0, values.ne1, values.ne3)
+                               : scene_tensor(scene, F32, keys.ne0 * keys.ne0 * values.ne1, 1, values.ne3, 1);
     *tolerance = 5 * FLOAT_ROUNDING;
-    // By hand, because the arguments of ggml_gated_delta_net() differ between versions.
-    struct ggml_tensor *node =
-        ggml_new_tensor_2d(scene->context, F32, keys.ne0 * values.ne1, (keys.ne2 + keys.ne0) * values.ne3);
-    struct ggml_tensor *sources[] = {q, k, v, log_decays, rates, states};
-    memcpy(node->src, sources, sizeof sources);
-    node->op = GGML_OP_GATED_DELTA_NET;
-    node->op_params[0] = is_revised; // the count of states to keep
-    return node;
+    return delta_net_node(scene->context, (struct ggml_tensor *[]){q, k, v, log_decays, rates, states});
 }
 
 static struct ggml_tensor *get_rows(struct scene *scene, int round, double *tolerance) {

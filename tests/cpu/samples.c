@@ -92,7 +92,8 @@ double relative_error(const float *actual, const float *expected, int64_t count)
 
 int first_set_to_check(int argc, char **argv) {
     if (argc == 1) return 0;
-    CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0, "usage: %s [--emulated SET]", argv[0]);
+    CHECK_THAT(argc == 3 && strcmp(argv[1], "--emulated") == 0,
+               "usage: %s [--emulated SET]; kernels_test also takes --time", argv[0]);
     int best = 0;
     while (kernels_available(best + 1)) best++;
     CHECK_THAT(strcmp(kernels_available(best)->name, argv[2]) == 0, "the best set here is %s",

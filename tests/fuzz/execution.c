@@ -10,10 +10,6 @@
 
 static struct error error;
 
-static bool computes(const struct ggml_tensor *node) {
-    return !op_is_layout_only(node->op) && node->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_is_empty(node);
-}
-
 // Strides of zero let a small buffer hold a tensor of any size.
 static bool suits(const struct inflated_graph *inflated) {
     const struct kernels *kernels = NULL;
@@ -22,7 +18,7 @@ static bool suits(const struct inflated_graph *inflated) {
     for (const struct ggml_tensor *tensor = inflated->tensors;
          tensor < inflated->tensors + inflated->tensor_count; tensor++) {
         if (ggml_nelements(tensor) > MOST_VALUES) return false;
-        if (!computes(tensor)) continue;
+        if (!node_computes(tensor)) continue;
         if (!op_find(kernels, tensor) || ++node_count > MOST_NODES) return false;
         bool is_attention = tensor->op == GGML_OP_FLASH_ATTN_EXT;
         int64_t depth = is_attention ? tensor->src[1]->ne[1] : tensor->src[0]->ne[0];
@@ -43,7 +39,7 @@ static const uint8_t *contents(bool with_noise) {
 static void undo_results(const struct ggml_cgraph *graph, const uint8_t *before) {
     for (int i = 0; i < graph->node_count; i++) {
         const struct ggml_tensor *node = graph->nodes[i];
-        if (!computes(node)) continue;
+        if (!node_computes(node)) continue;
         size_t offset = (uintptr_t)node->data - (uintptr_t)ggml_backend_buffer_get_base(node->buffer);
         memcpy(node->data, before + offset, ggml_nbytes(node));
     }

@@ -1,6 +1,6 @@
 #include "fuzz/scene.h"
 
-#include "base/op_forms.h"
+#include "delta_net.h"
 #include "wire/op_rules.h"
 
 #include <ggml-alloc.h>
@@ -27,15 +27,11 @@ static struct ggml_tensor *halves(struct ggml_context *context, int64_t n0, int6
     return ggml_new_tensor_2d(context, GGML_TYPE_F16, n0, n1);
 }
 
-// By hand, because the arguments of ggml_gated_delta_net() differ between versions.
 static struct ggml_tensor *delta_net(struct ggml_context *c) {
-    bool is_revised = *op_revision(GGML_OP_GATED_DELTA_NET) != 0;
-    struct ggml_tensor *node = floats(c, 16, 11, 1);
-    node->op = GGML_OP_GATED_DELTA_NET;
-    node->op_params[0] = is_revised;
-    for (int i = 0; i < 5; i++) node->src[i] = floats(c, i < 3 ? 8 : 1, 2, 3);
-    node->src[5] = is_revised ? floats(c, 8, 8, 2) : floats(c, 128, 1, 1);
-    return node;
+    struct ggml_tensor *sources[6];
+    for (int i = 0; i < 5; i++) sources[i] = floats(c, i < 3 ? 8 : 1, 2, 3);
+    sources[5] = delta_net_is_revised() ? floats(c, 8, 8, 2) : floats(c, 128, 1, 1);
+    return delta_net_node(c, sources);
 }
 
 static struct ggml_tensor *last_node(int number, struct ggml_context *c) {

@@ -67,3 +67,8 @@ def partitioned(network, side, other_side):
 def holdings(pid):
     """How many descriptors and threads a process has."""
     return [len(list(Path(f"/proc/{pid}/{kind}").iterdir())) for kind in ("fd", "task")]
+
+
+def holds_at_most(pid, earlier):
+    """The earlier holdings may include a thread that has since finished, such as one that stored weights."""
+    return all(map(int.__le__, holdings(pid), earlier))

@@ -34,7 +34,3 @@ static inline const struct ggml_tensor *block_result(const struct block *block) 
 static inline bool block_is_warm_up(const struct block *block) {
     return block->ids->ne[0] >= block->expert_count;
 }
-
-static inline bool node_computes(const struct ggml_tensor *node) {
-    return !op_is_layout_only(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node);
-}
