@@ -3,6 +3,7 @@
 #include "cpu/fallback.h"
 #include "cpu/layouts.h"
 #include "cpu/ops/op.h"
+#include "cpu/ops/states.h"
 #include "cpu/sparsity.h"
 
 #include <stdlib.h>
@@ -140,6 +141,8 @@ status engine_prepare(struct engine *engine, struct ggml_cgraph *graph, struct e
     }
     plan = alloc_resized(plan, sizeof *plan + plan->step_count * sizeof *plan->steps);
     for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (step->op == &op_delta_net)
+            states_merge_copies(graph, plan->steps, step, plan->steps + plan->step_count);
         if (step->op && step->op->weights == WEIGHTS_WANT_PANELS) {
             layouts_propose(&engine->layouts, step->nodes[0]->src[0]);
             step->expects_zeros = engine->skips_zeros && sparsity_is_expected(step->nodes[0]->src[1]);
@@ -162,6 +165,7 @@ static void adapt_to_inputs(struct engine *engine, struct step *step) {
 status engine_run(struct engine *engine, struct engine_plan *plan, struct error *error) {
     if (plan->generation != engine->layouts.generation) agree_on_layouts(engine, plan);
     for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (step->is_merged) continue;
         if (step->op) {
             adapt_to_inputs(engine, step);
             TRY(step->op->run(&engine->workspace, step, error));

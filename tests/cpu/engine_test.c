@@ -1,6 +1,7 @@
 // How the engine treats graphs: slices, fusion, skipped nodes, bad indices and shapes that disagree.
 #include "base/alloc.h"
 #include "cpu/kernels.h"
+#include "delta_net.h"
 #include "scene.h"
 
 #include <string.h>
@@ -67,6 +68,80 @@ static void test_fusion(void) {
         bool is_fused = use == PRIVATE || use == IN_PLACE;
         CHECK(is_fused ? is_untouched(actual->src[0])
                        : tensor_error(actual->src[0], expected->src[0]) < 1e-5);
+        scene_close(&scene, engine);
+        scene_close(&reference, NULL);
+    }
+}
+
+enum {
+    STATE_WIDTH = 12,
+    STATE_HEADS = 2,
+    STATE_SEQUENCES = 2,
+    STATE_VALUES = STATE_WIDTH * STATE_WIDTH * STATE_HEADS
+};
+
+enum state_use {
+    STAYING,
+    MOVING,
+    ROWS_ARE_OUTPUT,
+    NEW_STATES_ARE_READ,
+    CACHE_CHANGES_MEANWHILE,
+    STATE_USE_COUNT
+};
+
+struct recurrent_layer {
+    struct ggml_tensor *cache, *indices, *rows, *result;
+    struct ggml_cgraph *graph;
+};
+
+// As llama.cpp builds one. The sequences' new states go to rows 1 and 2 of the cache.
+static struct recurrent_layer recurrent_layer(struct scene *scene, enum state_use use) {
+    struct ggml_context *context = scene->context;
+    struct recurrent_layer layer = {.cache = scene_tensor(scene, F32, STATE_VALUES, 4, 1, 1),
+                                    .indices = scene_indices(scene, GGML_TYPE_I32, 1, STATE_SEQUENCES, 1, 1),
+                                    .graph = ggml_new_graph_custom(context, 64, false)};
+    memcpy(layer.indices->data, (int32_t[]){use == MOVING ? 2 : 1, use == MOVING ? 1 : 2},
+           2 * sizeof(int32_t));
+    layer.rows = ggml_get_rows(context, layer.cache, layer.indices);
+    if (use == ROWS_ARE_OUTPUT) ggml_set_output(layer.rows);
+    ggml_build_forward_expand(layer.graph, layer.rows);
+    if (use == CACHE_CHANGES_MEANWHILE)
+        ggml_build_forward_expand(layer.graph, ggml_scale_inplace(context, layer.cache, 2));
+    struct ggml_tensor *sources[6];
+    for (int i = 0; i < 5; i++)
+        sources[i] = scene_tensor(scene, F32, i < 3 ? STATE_WIDTH : 1, STATE_HEADS, 2, STATE_SEQUENCES);
+    sources[5] = ggml_reshape_4d(context, layer.rows, STATE_WIDTH, STATE_WIDTH, STATE_HEADS, STATE_SEQUENCES);
+    if (!delta_net_is_revised())
+        sources[5] = ggml_reshape_3d(context, sources[5], STATE_VALUES, 1, STATE_SEQUENCES);
+    struct ggml_tensor *update = delta_net_node(context, sources);
+    int64_t state_count = ggml_nelements(layer.rows), output_count = ggml_nelements(sources[2]);
+    struct ggml_tensor *states = ggml_view_1d(context, update, state_count, output_count * sizeof(float));
+    ggml_build_forward_expand(
+        layer.graph,
+        ggml_cpy(context, states, ggml_view_1d(context, layer.cache, state_count, layer.cache->nb[1])));
+    output_count += use == NEW_STATES_ARE_READ;
+    layer.result = ggml_scale(context, ggml_view_1d(context, update, output_count, 0), 2);
+    ggml_build_forward_expand(layer.graph, layer.result);
+    scene_give_memory(scene, layer.graph);
+    return layer;
+}
+
+static void test_states_in_the_cache(void) {
+    for (enum state_use use = 0; use < STATE_USE_COUNT; use++) {
+        struct scene scene = scene_open(use), reference = scene_open(use);
+        struct recurrent_layer actual = recurrent_layer(&scene, use),
+                               expected = recurrent_layer(&reference, use);
+        CHECK(run_on_engine(engine, actual.graph) == 0);
+        run_on_ggml(expected.graph);
+        CHECK(tensor_error(actual.result, expected.result) < 1e-4);
+        CHECK(tensor_error(actual.cache, expected.cache) < 1e-4);
+        CHECK(use == STAYING ? is_untouched(actual.rows) : tensors_equal(actual.rows, expected.rows));
+
+        struct engine_plan *plan;
+        CHECK_OK(engine_prepare(engine, actual.graph, &plan, &error));
+        ((int32_t *)actual.indices->data)[1] = 4;
+        CHECK(engine_run(engine, plan, &error) == STATUS_INVALID && strstr(error.text, "GET_ROWS"));
+        engine_plan_free(plan);
         scene_close(&scene, engine);
         scene_close(&reference, NULL);
     }
@@ -211,6 +286,7 @@ int main(void) {
     engine = start_engine(NULL, 2);
     test_options();
     test_fusion();
+    test_states_in_the_cache();
     test_mixing_with_ggml();
     test_skipped_nodes();
     test_bad_indices();

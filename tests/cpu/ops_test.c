@@ -71,6 +71,21 @@ static struct ggml_tensor *mul_mat(struct scene *scene, int round, double *toler
     return ggml_mul_mat(scene->context, a, whole_or_view(scene, type == F16 && PICK(0, 1) ? F16 : F32, in));
 }
 
+// Keys by queries, as without flash attention: the heads' rows take turns in memory.
+static struct ggml_tensor *key_mul_mat(struct scene *scene, int round, double *tolerance) {
+    enum ggml_type type = (enum ggml_type[]){F16, F32, GGML_TYPE_BF16, GGML_TYPE_Q8_0}[round % 4];
+    struct shape keys = {.ne0 = ggml_blck_size(type) * PICK(1, 130 / ggml_blck_size(type))};
+    keys.ne1 = PICK(2, 4);
+    keys.ne2 = PICK(1, 150);
+    keys.ne3 = PICK(1, 2);
+    struct shape queries = keys;
+    queries.ne1 = PICK(1, 3);
+    queries.ne2 = keys.ne1 * PICK(1, 4);
+    struct ggml_tensor *cache = ggml_permute(scene->context, whole(scene, type, keys), 0, 2, 1, 3);
+    *tolerance = product_tolerance(type);
+    return ggml_mul_mat(scene->context, cache, whole(scene, F32, queries));
+}
+
 // More columns than a kernel takes, more than a batch takes, and more input than a batch takes.
 static struct ggml_tensor *long_mul_mat(struct scene *scene, int round, double *tolerance) {
     static const struct {
@@ -372,6 +387,7 @@ static const struct op_case {
     int rounds;
 } op_cases[] = {
     {"mul_mat", mul_mat, 260},
+    {"key_mul_mat", key_mul_mat, 40},
     {"long_mul_mat", long_mul_mat, 3},
     {"mul_mat_id", mul_mat_id, 78},
     {"attention", attention, 63},

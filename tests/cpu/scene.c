@@ -60,9 +60,7 @@ struct ggml_tensor *scene_indices(struct scene *scene, enum ggml_type type, int6
     return indices;
 }
 
-struct ggml_cgraph *scene_graph(struct scene *scene, struct ggml_tensor *result) {
-    struct ggml_cgraph *graph = ggml_new_graph_custom(scene->context, 64, false);
-    ggml_build_forward_expand(graph, result);
+void scene_give_memory(struct scene *scene, struct ggml_cgraph *graph) {
     for (int i = 0; i < graph->node_count; i++) {
         struct ggml_tensor *node = graph->nodes[i];
         if (node->data) continue;
@@ -72,6 +70,12 @@ struct ggml_cgraph *scene_graph(struct scene *scene, struct ggml_tensor *result)
             give_memory(scene, node);
         }
     }
+}
+
+struct ggml_cgraph *scene_graph(struct scene *scene, struct ggml_tensor *result) {
+    struct ggml_cgraph *graph = ggml_new_graph_custom(scene->context, 64, false);
+    ggml_build_forward_expand(graph, result);
+    scene_give_memory(scene, graph);
     return graph;
 }
 

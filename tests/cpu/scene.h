@@ -31,7 +31,10 @@ struct ggml_tensor *scene_view(struct scene *scene, enum ggml_type type, int64_t
 struct ggml_tensor *scene_indices(struct scene *scene, enum ggml_type type, int64_t limit, int64_t ne0,
                                   int64_t ne1, int64_t ne2);
 
-// The graph that computes `result`. Nodes that have no memory yet are given some.
+// To the nodes that have none yet.
+void scene_give_memory(struct scene *scene, struct ggml_cgraph *graph);
+
+// The graph that computes `result`, with its memory.
 struct ggml_cgraph *scene_graph(struct scene *scene, struct ggml_tensor *result);
 
 // `instruction_set` may be NULL for the best.

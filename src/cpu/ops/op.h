@@ -10,8 +10,10 @@
 struct step {
     const struct op *op; // NULL for nodes that go to ggml
     struct ggml_tensor *const *nodes;
-    int first; // the index of nodes[0] in the graph
+    const struct step *gather; // see states.h; if set, this step does that one's work and the next one's
+    int first;                 // the index of nodes[0] in the graph
     int count;
+    bool is_merged;     // into another step, which does its work
     bool is_laid;       // the first source of nodes[0] is in the kernel layout
     int64_t slab_rows;  // of each slab, if its rows are slabs as far as they fill them; else 0
     bool expects_zeros; // in its second source

@@ -11,6 +11,11 @@
 #define PART_PANELS 2
 #define STAGED_PANELS 4
 
+// The matrices of a key cache take turns in memory, row by row. For a few columns each, all of them are
+// passed over together, this many rows at a time.
+#define WOVEN_ROWS 32
+#define WOVEN_MAX_COLUMNS 8
+
 // Turning slabs back into panels costs as much as a listed input with this share of its values live.
 #define UNPACKING_DENSITY 0.8f
 
@@ -180,19 +185,25 @@ static void multiply_slabs(const struct product *product, const struct product_j
     }
 }
 
+static struct product_job job_of(const struct product *product, const struct group *group, struct parts parts,
+                                 struct thread_scratch *scratch) {
+    const struct ggml_tensor *weights = product->weights;
+    return (struct product_job){.weights = group->matrix,
+                                .row_stride = weights->nb[1],
+                                .row_count = weights->ne[1],
+                                .depth = weights->ne[0],
+                                .column_count = group->column_count,
+                                .inputs = product->inputs + group->first_column,
+                                .outputs = product->outputs + group->first_column,
+                                .parts = parts,
+                                .scratch = scratch->product};
+}
+
 static void multiply_group(const struct product *product, const struct group *group, struct parts parts,
                            struct thread_scratch *scratch) {
     const struct kernels *kernels = product->workspace->kernels;
     const struct ggml_tensor *weights = product->weights;
-    struct product_job job = {.weights = group->matrix,
-                              .row_stride = weights->nb[1],
-                              .row_count = weights->ne[1],
-                              .depth = weights->ne[0],
-                              .column_count = group->column_count,
-                              .inputs = product->inputs + group->first_column,
-                              .outputs = product->outputs + group->first_column,
-                              .parts = parts,
-                              .scratch = scratch->product};
+    struct product_job job = job_of(product, group, parts, scratch);
     if (!product->quant) {
         kernels->floats[weights->type].multiply(&job);
         return;
@@ -217,6 +228,29 @@ static void multiply_parts(void *context, int64_t first, int64_t end, int thread
     }
 }
 
+// Each matrix fetches its share of the rows that come next.
+static void multiply_woven(void *context, int64_t first, int64_t end, int thread) {
+    const struct product *product = context;
+    const struct ggml_tensor *weights = product->weights;
+    for (int64_t tile = first; tile < end; tile++) {
+        for (const struct group *group = product->groups; group < product->groups + product->group_count;
+             group++) {
+            struct product_job job = job_of(product, group, ALL_PARTS, &product->workspace->threads[thread]);
+            size_t place = (group->matrix - (const uint8_t *)weights->data) % job.row_stride;
+            job.first_row = tile * WOVEN_ROWS;
+            job.row_count = MIN(WOVEN_ROWS, job.row_count - job.first_row);
+            job.weights += job.first_row * job.row_stride;
+            job.ahead = (uintptr_t)job.weights - place + WOVEN_ROWS * (job.row_stride + place);
+            product->workspace->kernels->floats[weights->type].multiply(&job);
+        }
+    }
+}
+
+static bool is_woven(const struct ggml_tensor *weights) {
+    return weights->ne[2] > 1 && weights->nb[2] == ggml_row_size(weights->type, weights->ne[0]) &&
+           weights->nb[1] == weights->ne[2] * weights->nb[2];
+}
+
 void product_flush(struct product *product) {
     if (product->group_count == 0) return;
     struct pool *pool = product->workspace->pool;
@@ -228,6 +262,10 @@ void product_flush(struct product *product) {
     size_t part_bytes =
         (product->weights->ne[1] / product->part_count) * ggml_row_size(product->weights->type, depth);
     int64_t grain = (int64_t)(GRAIN_WEIGHT_BYTES / (part_bytes * (columns + 1) / 2)) + 1;
-    pool_run(pool, product->group_count * product->part_count, grain, multiply_parts, product);
+    if (!product->quant && columns <= WOVEN_MAX_COLUMNS && is_woven(product->weights)) {
+        pool_run(pool, (product->weights->ne[1] - 1) / WOVEN_ROWS + 1, 1, multiply_woven, product);
+    } else {
+        pool_run(pool, product->group_count * product->part_count, grain, multiply_parts, product);
+    }
     product->input_count = product->column_count = product->group_count = 0;
 }

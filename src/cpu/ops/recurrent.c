@@ -1,5 +1,5 @@
 // SSM_CONV and GATED_DELTA_NET.
-#include "cpu/ops/op.h"
+#include "cpu/ops/states.h"
 
 #include <math.h>
 
@@ -14,6 +14,7 @@ struct recurrence {
     const struct workspace *workspace;
     const struct ggml_tensor *node;
     int64_t parts; // of a sequence's channels, or of a head's state
+    struct states states;
 };
 
 static bool convolution_accepts(const struct kernels *kernels, const struct ggml_tensor *node) {
@@ -51,7 +52,7 @@ static status convolution_run(const struct workspace *workspace, const struct st
                               struct error *error) {
     (void)error;
     const struct ggml_tensor *node = step->nodes[0];
-    struct recurrence recurrence = {workspace, node, (node->ne[0] - 1) / TASK_CHANNELS + 1};
+    struct recurrence recurrence = {workspace, node, .parts = (node->ne[0] - 1) / TASK_CHANNELS + 1};
     pool_run(workspace->pool, recurrence.parts * node->ne[2],
              GRAIN_VALUES / (TASK_CHANNELS * node->ne[1]) + 1, convolve_parts, &recurrence);
     return STATUS_OK;
@@ -59,7 +60,7 @@ static status convolution_run(const struct workspace *workspace, const struct st
 
 const struct op op_convolution = {.accepts = convolution_accepts, .run = convolution_run};
 
-enum { QUERIES, KEYS, VALUES, LOG_DECAYS, RATES, STATES, DELTA_SOURCE_COUNT };
+enum { QUERIES, KEYS, VALUES, LOG_DECAYS, RATES, STATES = STATES_SOURCE, DELTA_SOURCE_COUNT };
 
 // Values are [width, heads, tokens, sequences]. The node holds the outputs in that shape, then the last
 // states. A node that also keeps earlier states is ggml's.
@@ -111,8 +112,8 @@ static void run_delta_parts(void *context, int64_t first, int64_t end, int threa
     for (int64_t task = first; task < end; task++) {
         int64_t state = task / recurrence->parts, first_row = task % recurrence->parts * TASK_STATE_ROWS;
         int64_t offset = (state * width + first_row) * width;
-        struct delta_step step = {.before = (const float *)node->src[STATES]->data + offset,
-                                  .after = outputs + ggml_nelements(values) + offset,
+        struct delta_step step = {.before = recurrence->states.before + offset,
+                                  .after = recurrence->states.after + offset,
                                   .row_count = MIN(TASK_STATE_ROWS, width - first_row),
                                   .width = width,
                                   .decays = decays,
@@ -131,9 +132,9 @@ static void run_delta_parts(void *context, int64_t first, int64_t end, int threa
 }
 
 static status delta_run(const struct workspace *workspace, const struct step *step, struct error *error) {
-    (void)error;
     const int64_t *ne = step->nodes[0]->src[VALUES]->ne;
-    struct recurrence recurrence = {workspace, step->nodes[0], (ne[0] - 1) / TASK_STATE_ROWS + 1};
+    struct recurrence recurrence = {workspace, step->nodes[0], .parts = (ne[0] - 1) / TASK_STATE_ROWS + 1};
+    TRY(states_find(workspace, step, &recurrence.states, error));
     pool_run(workspace->pool, recurrence.parts * ne[1] * ne[3],
              GRAIN_VALUES / (TASK_STATE_ROWS * ne[0] * ne[2]) + 1, run_delta_parts, &recurrence);
     return STATUS_OK;
