@@ -27,11 +27,13 @@ SERVER_TOKENS = 64
 
 
 def _alone(client: Client, model: Path, options: list[str]) -> dict[str, float]:
-    arguments = ["-m", str(model), "-fa", "1", "-r", "1", "-o", "json", *options]
+    flash_attention = [] if "-fa" in options else ["-fa", "1"]
+    arguments = ["-m", str(model), *flash_attention, "-r", "1", "-o", "json", *options]
     return rates_of(json.loads(client.run("llama-bench", arguments).stdout))
 
 
 def _batched(client: Client, model: Path, options: list[str]) -> dict[str, float]:
+    """The program may exit without printing its last line, which is therefore a spare, of one sequence."""
     arguments = [
         "-m",
         str(model),
@@ -47,7 +49,7 @@ def _batched(client: Client, model: Path, options: list[str]) -> dict[str, float
     ]
     lines = client.run("llama-batched-bench", arguments).stdout.splitlines()
     tests = [json.loads(line) for line in lines if line.startswith("{")]
-    return {f"{test['pl']} x tg{test['tg']}": test["speed_tg"] for test in tests}
+    return {f"{test['pl']} x tg{test['tg']}": test["speed_tg"] for test in tests if test["pl"] > 1}
 
 
 def _served(client: Client, model: Path, options: list[str]) -> dict[str, float]:
@@ -81,6 +83,7 @@ TRIALS = [
     Trial("shapes", REAL_MODEL, "-p 256 -n 64"),
     Trial("shapes", "qwen3-0.6b-x7-q8_0", "-p 256 -n 64"),
     Trial("shapes", "qwen3.5-2b-x4-q4_k_m"),
+    Trial("shapes", "granite4-h-3b-x6-q4_k_m"),
     Trial("shapes", "gemma3-4b-x6-q4_0"),
     Trial("shapes", "llama-8b-x3-q4_k_m"),
     Trial("shapes", "gpt-oss-20b-x3-mxfp4_moe"),
@@ -93,9 +96,11 @@ TRIALS = [
     Trial(
         "depths", "qwen3-0.6b-x2-q8_0", "-p 128 -n 64 -d 4096 -ctk q8_0 -ctv q8_0", note=" at 4k, Q8_0 cache"
     ),
+    Trial("depths", "qwen3-0.6b-x2-q8_0", "-p 128 -n 64 -d 4096 -fa 0", note=" at 4k, no flash attention"),
     Trial("depths", "qwen3-0.6b-x1-q8_0", "-p 64 -n 32 -d 16384", note=" at 16k"),
-    Trial("batches", "llama-8b-x3-q4_k_m", "-npp 2 -ntg 8 -npl 2,4,8,32", _batched),
-    Trial("batches", "qwen3-30b-a3b-x3-q4_k_m", "-npp 2 -ntg 12 -npl 4,16", _batched),
+    Trial("batches", "llama-8b-x3-q4_k_m", "-npp 2 -ntg 8 -npl 2,4,8,32,1", _batched),
+    Trial("batches", "qwen3-30b-a3b-x3-q4_k_m", "-npp 2 -ntg 12 -npl 4,16,1", _batched),
+    Trial("batches", "qwen3.5-2b-x4-q4_k_m", "-npp 2 -ntg 24 -npl 8,1", _batched),
     Trial("batches", REAL_MODEL, "", _served),
 ]
 GROUPS = list(dict.fromkeys(trial.group for trial in TRIALS))

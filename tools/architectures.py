@@ -105,6 +105,50 @@ class Qwen35(Qwen3):
 
 
 @dataclass(frozen=True)
+class GraniteHybrid(Shape):
+    """Nine layers in ten are Mamba 2."""
+
+    architecture = "granitehybrid"
+
+    state_width: int = 128
+    state_rows: int = 64
+    convolution_taps: int = 4
+
+    @property
+    def inner_width(self) -> int:
+        return 2 * self.width
+
+    def kv_heads_by_layer(self) -> int | list[int]:
+        return [self.kv_heads if layer % 10 == 5 else 0 for layer in range(self.layers)]
+
+    def layer_tensors(self, layer: int) -> Tensors:
+        yield "attn_norm.weight", (self.width,)
+        yield from self.attention_tensors() if layer % 10 == 5 else self._mamba_tensors()
+        yield "ffn_norm.weight", (self.width,)
+        yield from self.ffn_tensors()
+
+    def _mamba_tensors(self) -> Tensors:
+        heads, channels = self.inner_width // self.state_rows, self.inner_width + 2 * self.state_width
+        yield "ssm_in.weight", (self.inner_width + channels + heads, self.width)
+        yield "ssm_conv1d.weight", (channels, self.convolution_taps)
+        yield "ssm_conv1d.bias", (channels,)
+        yield "ssm_dt.bias", (heads,)
+        yield "ssm_a", (heads, 1)
+        yield "ssm_d", (heads, 1)
+        yield "ssm_norm.weight", (self.inner_width,)
+        yield "ssm_out.weight", (self.width, self.inner_width)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.add_rope_scaling_finetuned(False)
+        writer.add_logit_scale(8)
+        writer.add_ssm_conv_kernel(self.convolution_taps)
+        writer.add_ssm_inner_size(self.inner_width)
+        writer.add_ssm_state_size(self.state_width)
+        writer.add_ssm_time_step_rank(self.inner_width // self.state_rows)
+        writer.add_uint32(f"{self.architecture}.ssm.group_count", 1)
+
+
+@dataclass(frozen=True)
 class Arcee(Shape):
     """The FFN has no gate, and squares a ReLU."""
 
@@ -119,6 +163,7 @@ PUBLISHED: dict[str, Shape] = {
     "qwen3-0.6b": Qwen3(28, 1024, 3072, 16, 8, 128, 151_936, 40_960, tied_output=True),
     "qwen3.5-2b": Qwen35(24, 2048, 6144, 8, 2, 256, 248_320, 262_144, tied_output=True),
     "llama-3b": Shape(28, 3072, 8192, 24, 8, 128, 128_256, 131_072, tied_output=True),
+    "granite4-h-3b": GraniteHybrid(40, 2048, 8192, 32, 8, 64, 100_352, 131_072, tied_output=True),
     "gemma3-4b": Gemma3(34, 2560, 10_240, 8, 4, 256, 262_144, 131_072, tied_output=True),
     "afm-4.5b": Arcee(36, 2560, 18_432, 20, 4, 128, 128_004, 65_536),
     "llama-8b": Shape(32, 4096, 14_336, 32, 8, 128, 128_256, 131_072),

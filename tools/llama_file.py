@@ -59,6 +59,9 @@ class Shape:
         yield f"ffn_up{suffix}.weight", (*stack, self.ffn_width, self.width)
         yield f"ffn_down{suffix}.weight", (*stack, self.width, self.ffn_width)
 
+    def kv_heads_by_layer(self) -> int | list[int]:
+        return self.kv_heads
+
     def describe(self, writer: GGUFWriter) -> None:
         """Adds the metadata in which an architecture differs from the others."""
         writer.add_rope_dimension_count(self.head_width)
@@ -73,7 +76,7 @@ def llama_writer(path: Path, name: str, shape: Shape) -> Iterator[GGUFWriter]:
         writer.add_embedding_length(shape.width)
         writer.add_feed_forward_length(shape.ffn_width)
         writer.add_head_count(shape.heads)
-        writer.add_head_count_kv(shape.kv_heads)
+        writer.add_head_count_kv(shape.kv_heads_by_layer())
         writer.add_key_length(shape.head_width)
         writer.add_value_length(shape.head_width)
         writer.add_rope_freq_base(shape.rope_base)

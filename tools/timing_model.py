@@ -100,7 +100,7 @@ def write_timing_model(path: Path, shape: Shape, file_type: str) -> None:
             writer.add_file_type(LlamaFileType[f"MOSTLY_{file_type.upper()}"])
         writer.add_tokenizer_model("no_vocab")
         for name, dimensions in shape.tensors():
-            if len(dimensions) == 1:
+            if len(dimensions) == 1 or dimensions[-1] == 1:
                 writer.add_tensor(name, _vector(name, dimensions))
             else:
                 kind = matrix_type(name, shape, file_type)

@@ -141,8 +141,7 @@ status engine_prepare(struct engine *engine, struct ggml_cgraph *graph, struct e
     }
     plan = alloc_resized(plan, sizeof *plan + plan->step_count * sizeof *plan->steps);
     for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (step->op == &op_delta_net)
-            states_merge_copies(graph, plan->steps, step, plan->steps + plan->step_count);
+        states_merge_copies(graph, plan->steps, step, plan->steps + plan->step_count);
         if (step->op && step->op->weights == WEIGHTS_WANT_PANELS) {
             layouts_propose(&engine->layouts, step->nodes[0]->src[0]);
             step->expects_zeros = engine->skips_zeros && sparsity_is_expected(step->nodes[0]->src[1]);

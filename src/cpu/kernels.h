@@ -153,21 +153,22 @@ struct convolution {
     int64_t channel_count, step_count, tap_count;
 };
 
-// One token of the gated delta rule, on consecutive rows of a state. For each row r:
-//     row = before[r] * decays;  after[r] = row + key * rate * (values[r] - row . key)
+// One token's update of consecutive rows of a recurrent state. For each row r:
+//     row = before[r] * decays;  after[r] = row + key * rate * (values[r] - (corrects ? row . key : 0))
 //     outputs[r] = after[r] . query * output_scale
-struct delta_step {
+struct state_step {
     const float *before;
     float *after; // may be `before`
     int64_t row_count, width;
     const float *query, *key, *decays, *values;
     float *outputs;
     float rate, output_scale;
+    bool corrects; // as the delta rule does
 };
 
 struct recurrent_kernels {
     void (*convolve)(const struct convolution *job);
-    void (*apply_delta)(const struct delta_step *step);
+    void (*update)(const struct state_step *step);
 };
 
 struct kernels {

@@ -1,7 +1,7 @@
 // How the engine treats graphs: slices, fusion, skipped nodes, bad indices and shapes that disagree.
 #include "base/alloc.h"
 #include "cpu/kernels.h"
-#include "delta_net.h"
+#include "recurrent.h"
 #include "scene.h"
 
 #include <string.h>
@@ -83,42 +83,62 @@ enum {
 enum state_use {
     STAYING,
     MOVING,
-    ROWS_ARE_OUTPUT,
     NEW_STATES_ARE_READ,
+    ROWS_ARE_OUTPUT,
     CACHE_CHANGES_MEANWHILE,
     STATE_USE_COUNT
 };
 
 struct recurrent_layer {
-    struct ggml_tensor *cache, *indices, *rows, *result;
+    struct ggml_tensor *cache, *indices, *rows, *states, *result;
     struct ggml_cgraph *graph;
 };
 
+static struct ggml_tensor *gathered_delta_net(struct scene *scene, struct recurrent_layer *layer,
+                                              enum state_use use) {
+    struct ggml_context *context = scene->context;
+    layer->rows = ggml_get_rows(context, layer->cache, layer->indices);
+    if (use == ROWS_ARE_OUTPUT) ggml_set_output(layer->rows);
+    ggml_build_forward_expand(layer->graph, layer->rows);
+    if (use == CACHE_CHANGES_MEANWHILE)
+        ggml_build_forward_expand(layer->graph, ggml_scale_inplace(context, layer->cache, 2));
+    struct ggml_tensor *sources[6];
+    for (int i = 0; i < 5; i++)
+        sources[i] = scene_tensor(scene, F32, i < 3 ? STATE_WIDTH : 1, STATE_HEADS, 2, STATE_SEQUENCES);
+    sources[5] =
+        ggml_reshape_4d(context, layer->rows, STATE_WIDTH, STATE_WIDTH, STATE_HEADS, STATE_SEQUENCES);
+    if (!delta_net_is_revised())
+        sources[5] = ggml_reshape_3d(context, sources[5], STATE_VALUES, 1, STATE_SEQUENCES);
+    return delta_net_node(context, sources);
+}
+
+static struct ggml_tensor *cached_scan(struct scene *scene, const struct recurrent_layer *layer) {
+    struct ggml_tensor *sources[7] = {
+        ggml_reshape_4d(scene->context, layer->cache, STATE_WIDTH, STATE_WIDTH, STATE_HEADS, 4)};
+    sources[1] = scene_tensor(scene, F32, STATE_WIDTH, STATE_HEADS, 2, STATE_SEQUENCES);
+    sources[2] = scene_tensor(scene, F32, STATE_HEADS, 2, STATE_SEQUENCES, 1);
+    sources[3] = scene_tensor(scene, F32, 1, STATE_HEADS, 1, 1);
+    for (int i = 4; i < 6; i++) sources[i] = scene_tensor(scene, F32, STATE_WIDTH, 1, 2, STATE_SEQUENCES);
+    sources[6] = layer->indices;
+    return scan_node(scene->context, sources);
+}
+
 // As llama.cpp builds one. The sequences' new states go to rows 1 and 2 of the cache.
-static struct recurrent_layer recurrent_layer(struct scene *scene, enum state_use use) {
+static struct recurrent_layer recurrent_layer(struct scene *scene, bool is_scan, enum state_use use) {
     struct ggml_context *context = scene->context;
     struct recurrent_layer layer = {.cache = scene_tensor(scene, F32, STATE_VALUES, 4, 1, 1),
                                     .indices = scene_indices(scene, GGML_TYPE_I32, 1, STATE_SEQUENCES, 1, 1),
                                     .graph = ggml_new_graph_custom(context, 64, false)};
     memcpy(layer.indices->data, (int32_t[]){use == MOVING ? 2 : 1, use == MOVING ? 1 : 2},
            2 * sizeof(int32_t));
-    layer.rows = ggml_get_rows(context, layer.cache, layer.indices);
-    if (use == ROWS_ARE_OUTPUT) ggml_set_output(layer.rows);
-    ggml_build_forward_expand(layer.graph, layer.rows);
-    if (use == CACHE_CHANGES_MEANWHILE)
-        ggml_build_forward_expand(layer.graph, ggml_scale_inplace(context, layer.cache, 2));
-    struct ggml_tensor *sources[6];
-    for (int i = 0; i < 5; i++)
-        sources[i] = scene_tensor(scene, F32, i < 3 ? STATE_WIDTH : 1, STATE_HEADS, 2, STATE_SEQUENCES);
-    sources[5] = ggml_reshape_4d(context, layer.rows, STATE_WIDTH, STATE_WIDTH, STATE_HEADS, STATE_SEQUENCES);
-    if (!delta_net_is_revised())
-        sources[5] = ggml_reshape_3d(context, sources[5], STATE_VALUES, 1, STATE_SEQUENCES);
-    struct ggml_tensor *update = delta_net_node(context, sources);
-    int64_t state_count = ggml_nelements(layer.rows), output_count = ggml_nelements(sources[2]);
-    struct ggml_tensor *states = ggml_view_1d(context, update, state_count, output_count * sizeof(float));
+    struct ggml_tensor *update =
+        is_scan ? cached_scan(scene, &layer) : gathered_delta_net(scene, &layer, use);
+    int64_t state_count = (int64_t)STATE_VALUES * STATE_SEQUENCES,
+            output_count = ggml_nelements(update) - state_count;
+    layer.states = ggml_view_1d(context, update, state_count, output_count * sizeof(float));
     ggml_build_forward_expand(
         layer.graph,
-        ggml_cpy(context, states, ggml_view_1d(context, layer.cache, state_count, layer.cache->nb[1])));
+        ggml_cpy(context, layer.states, ggml_view_1d(context, layer.cache, state_count, layer.cache->nb[1])));
     output_count += use == NEW_STATES_ARE_READ;
     layer.result = ggml_scale(context, ggml_view_1d(context, update, output_count, 0), 2);
     ggml_build_forward_expand(layer.graph, layer.result);
@@ -126,21 +146,24 @@ static struct recurrent_layer recurrent_layer(struct scene *scene, enum state_us
     return layer;
 }
 
-static void test_states_in_the_cache(void) {
-    for (enum state_use use = 0; use < STATE_USE_COUNT; use++) {
+static void test_states_in_the_cache(bool is_scan) {
+    for (enum state_use use = 0; use < (is_scan ? ROWS_ARE_OUTPUT : STATE_USE_COUNT); use++) {
         struct scene scene = scene_open(use), reference = scene_open(use);
-        struct recurrent_layer actual = recurrent_layer(&scene, use),
-                               expected = recurrent_layer(&reference, use);
+        struct recurrent_layer actual = recurrent_layer(&scene, is_scan, use),
+                               expected = recurrent_layer(&reference, is_scan, use);
         CHECK(run_on_engine(engine, actual.graph) == 0);
         run_on_ggml(expected.graph);
         CHECK(tensor_error(actual.result, expected.result) < 1e-4);
         CHECK(tensor_error(actual.cache, expected.cache) < 1e-4);
-        CHECK(use == STAYING ? is_untouched(actual.rows) : tensors_equal(actual.rows, expected.rows));
+        CHECK(is_untouched(actual.states) == (use == STAYING));
+        CHECK(is_scan ||
+              (use == STAYING ? is_untouched(actual.rows) : tensors_equal(actual.rows, expected.rows)));
 
         struct engine_plan *plan;
         CHECK_OK(engine_prepare(engine, actual.graph, &plan, &error));
         ((int32_t *)actual.indices->data)[1] = 4;
-        CHECK(engine_run(engine, plan, &error) == STATUS_INVALID && strstr(error.text, "GET_ROWS"));
+        CHECK(engine_run(engine, plan, &error) == STATUS_INVALID &&
+              strstr(error.text, is_scan ? "SSM_SCAN" : "GET_ROWS"));
         engine_plan_free(plan);
         scene_close(&scene, engine);
         scene_close(&reference, NULL);
@@ -230,6 +253,10 @@ static struct ggml_tensor *sample_node(struct scene *scene, int which) {
         ggml_get_rows(context, blocks, ids),
         ggml_set_rows(context, halves, a, ids),
         ggml_cast(context, a, GGML_TYPE_Q8_0),
+        scan_node(context, (struct ggml_tensor *[]){scene_tensor(scene, F32, 64, 64, 4, 9), a,
+                                                    scene_tensor(scene, F32, 4, 2, 1, 1),
+                                                    scene_tensor(scene, F32, 64, 4, 1, 1), b, b,
+                                                    scene_indices(scene, GGML_TYPE_I32, 9, 1, 1, 1)}),
     };
     ggml_flash_attn_ext_add_sinks(nodes[3], sinks);
     ggml_soft_max_add_sinks(nodes[4], sinks);
@@ -262,7 +289,7 @@ static void test_disagreeing_shapes(void) {
         if (!node) node = sample_node(&scene, which = 0);
         struct ggml_cgraph *graph = scene_graph(&scene, node);
         struct ggml_cgraph slice = graph_slice(graph, graph->node_count - 1, 1);
-        int source = (int)scene_pick(&scene, 0, 4);
+        int source = (int)scene_pick(&scene, 0, node->op == GGML_OP_SSM_SCAN ? 7 : 4);
         struct ggml_tensor *victim = node->src[source] ? node->src[source] : node, before = *victim;
         char *memory = distort(&scene, victim);
         struct engine_plan *plan = NULL;
@@ -286,7 +313,8 @@ int main(void) {
     engine = start_engine(NULL, 2);
     test_options();
     test_fusion();
-    test_states_in_the_cache();
+    test_states_in_the_cache(false);
+    test_states_in_the_cache(true);
     test_mixing_with_ggml();
     test_skipped_nodes();
     test_bad_indices();

@@ -204,6 +204,38 @@ static void try_row_kernel(struct trial *trial) {
     free(halves);
 }
 
+// Variant 0 is the convolution, of `columns` steps. The others update a state, 2 by the delta rule.
+static void try_recurrent(struct trial *trial) {
+    int64_t rows = trial->rows, width = trial->length, steps = trial->columns,
+            taps = 1 + (width - 1) % CONVOLUTION_MAX_TAPS;
+    int64_t counts[2][5] = {{rows * (steps + taps - 1), rows * taps, 1, 1, 1},
+                            {rows * width, width, width, width, rows}};
+    float *in[5];
+    for (int i = 0; i < 5; i++)
+        in[i] = new_values(&trial->seed, GGML_TYPE_F32, counts[trial->variant > 0][i]);
+    trial->result_count = rows * (trial->variant ? width + 1 : steps);
+    float *out = trial->result = alloc_zeroed(trial->result_count, sizeof(float));
+    const struct recurrent_kernels *kernels = trial->kernels->recurrent;
+    if (trial->variant) {
+        float scale = 1.0f / sqrtf((float)width);
+        struct state_step step = {in[0], out + rows, rows, width, in[1], in[2],
+                                  in[3], in[4],      out,  scale, scale, trial->variant == 2};
+        TIMED(trial, kernels->update(&step));
+    } else {
+        struct convolution job = {(uint8_t *)in[0],
+                                  (uint8_t *)in[1],
+                                  (steps + taps - 1) * sizeof(float),
+                                  taps * sizeof(float),
+                                  out,
+                                  rows,
+                                  rows,
+                                  steps,
+                                  taps};
+        TIMED(trial, kernels->convolve(&job));
+    }
+    for (int i = 0; i < 5; i++) free(in[i]);
+}
+
 struct subject {
     const char *name;
     void (*try)(struct trial *trial);
@@ -271,6 +303,10 @@ static void time_subject(const struct subject *subject) {
     for (size_t i = 0; i < (subject->is_product ? COUNT_OF(column_counts) : 1); i++) {
         struct trial plan = {.type = subject->type, .variant = subject->variant, .length = 2048};
         plan.rows = subject->is_product ? 64 : 1;
+        if (subject->try == try_recurrent) {
+            plan.rows = 32;
+            plan.length = subject->variant ? 128 : CONVOLUTION_MAX_TAPS;
+        }
         plan.columns = column_counts[i];
         plan.repeats = subject->is_product ? 400 / plan.columns : 2000;
         printf("%-13s %-7s %3d", subject->name, ggml_type_name(plan.type), plan.columns);
@@ -353,6 +389,10 @@ static void for_each_subject(void (*visit)(const struct subject *subject)) {
     }
     for (int variant = 0; variant < (int)COUNT_OF(row_kernel_names); variant++) {
         visit(&(struct subject){row_kernel_names[variant], try_row_kernel, GGML_TYPE_F32, variant, false});
+    }
+    static const char *const recurrent_names[] = {"convolve", "scan", "delta"};
+    for (int variant = 0; variant < (int)COUNT_OF(recurrent_names); variant++) {
+        visit(&(struct subject){recurrent_names[variant], try_recurrent, GGML_TYPE_F32, variant, false});
     }
 }
 

@@ -2,7 +2,7 @@
 // The engine must run the op itself, and give the same bits on one thread as on three.
 #include "base/alloc.h"
 #include "cpu/kernels.h"
-#include "delta_net.h"
+#include "recurrent.h"
 #include "scene.h"
 
 #include <math.h>
@@ -316,6 +316,28 @@ static struct ggml_tensor *delta_net(struct scene *scene, int round, double *tol
     return delta_net_node(scene->context, (struct ggml_tensor *[]){q, k, v, log_decays, rates, states});
 }
 
+// As in Mamba 2, with one decay for a head, or in Mamba 1, with heads of one row.
+static struct ggml_tensor *scan(struct scene *scene, int round, double *tolerance) {
+    struct shape keys = {.ne0 = PICK(1, 140)};
+    keys.ne1 = PICK(1, 3);
+    keys.ne2 = PICK(0, 2) ? PICK(1, 9) : 1;
+    keys.ne3 = PICK(1, 3);
+    struct shape values = keys;
+    values.ne0 = round % 4 == 1 ? 1 : PICK(1, 70);
+    values.ne1 *= PICK(1, 4);
+    struct ggml_tensor *sources[7];
+    sources[0] = scene_tensor(scene, F32, keys.ne0, values.ne0, values.ne1, 4);
+    sources[1] = whole(scene, F32, values);
+    sources[2] =
+        amplified(scene_tensor(scene, F32, values.ne1, values.ne2, values.ne3, 1), round % 3 ? 1 : 30);
+    sources[3] = amplified(scene_tensor(scene, F32, round % 2 ? keys.ne0 : 1, values.ne1, 1, 1), 0.01f);
+    sources[4] = whole(scene, F32, keys);
+    sources[5] = whole(scene, F32, keys);
+    sources[6] = scene_indices(scene, GGML_TYPE_I32, 4, keys.ne3, 1, 1);
+    *tolerance = 5 * FLOAT_ROUNDING;
+    return scan_node(scene->context, sources);
+}
+
 static struct ggml_tensor *get_rows(struct scene *scene, int round, double *tolerance) {
     enum ggml_type type = type_for_round(round);
     struct ggml_tensor *table = whole_or_view(scene, type, pick_shape(scene, ggml_blck_size(type)));
@@ -398,6 +420,7 @@ static const struct op_case {
     {"unary", unary, 30},
     {"glu", glu, 30},
     {"rope", rope, 40},
+    {"scan", scan, 40},
     {"get_rows", get_rows, 52},
     {"set_rows", set_rows, 40},
     {"set_values", set_values, 12},

@@ -1,6 +1,6 @@
 #include "fuzz/scene.h"
 
-#include "delta_net.h"
+#include "recurrent.h"
 #include "wire/op_rules.h"
 
 #include <ggml-alloc.h>
@@ -74,6 +74,11 @@ static struct ggml_tensor *last_node(int number, struct ggml_context *c) {
                             ggml_sqr(c, ggml_relu(c, floats(c, 32, 1, 1))));
     case 15:
         return ggml_mul_mat(c, halves(c, 32, 5), floats(c, 32, 11, 1));
+    case 16:
+        return scan_node(c,
+                         (struct ggml_tensor *[]){ggml_new_tensor_4d(c, GGML_TYPE_F32, 8, 3, 2, 3),
+                                                  floats(c, 3, 2, 2), floats(c, 2, 2, 1), floats(c, 1, 2, 1),
+                                                  floats(c, 8, 1, 2), floats(c, 8, 1, 2), indices(c, 1, 1)});
     default:
         return ggml_add_id(c, x, floats(c, 32, 3, 1), indices(c, 2, 1));
     }

@@ -7,7 +7,7 @@
 
 #define SCENE_BUFFER_BYTES (64 * KIB)
 #define SCENE_BUFFERS 2
-#define SCENE_GRAPHS 17
+#define SCENE_GRAPHS 18
 #define SCENE_DEVICES 2
 #define SCENE_TAG 7 // for the ids of a stock client's buffers
 

@@ -1,7 +1,7 @@
-// The steps of recurrent layers: a short convolution along time, and the gated delta rule.
+// The steps of recurrent layers: a short convolution along time, and the update of a state.
 #include "cpu/kernels/table.h"
 
-#define DELTA_ROWS 4
+#define TILE_ROWS 4
 
 // Values [at, at + 4) of each lane's row, as far as `count` goes.
 INLINE void load_columns(const uint8_t *const rows[LANES], int64_t at, int64_t count, vec_u columns[4]) {
@@ -37,13 +37,13 @@ static void convolve(const struct convolution *job) {
 }
 
 // Each row of the state decays, is corrected towards its value along the key, and is read by the query.
-INLINE void update_rows(const struct delta_step *step, int64_t first, int rows) {
+INLINE void update_rows(const struct state_step *step, int64_t first, int rows) {
     const int64_t width = step->width;
     const float *before = step->before + first * width, *key = step->key, *query = step->query;
     const float *decays = step->decays;
-    float *after = step->after + first * width, sums[DELTA_ROWS];
-    vec_f partials[DELTA_ROWS] = {{0}}, corrections[DELTA_ROWS];
-    FOR_EACH_VECTOR(width, {
+    float *after = step->after + first * width, sums[TILE_ROWS];
+    vec_f partials[TILE_ROWS] = {{0}}, corrections[TILE_ROWS];
+    FOR_EACH_VECTOR(step->corrects ? width : 0, {
         vec_f decayed_key = vec_load_some(key + at, some) * vec_load_some(decays + at, some);
         UNROLL for (int r = 0; r < rows; r++) {
             partials[r] = vec_fma(vec_load_some(before + r * width + at, some), decayed_key, partials[r]);
@@ -67,10 +67,10 @@ INLINE void update_rows(const struct delta_step *step, int64_t first, int rows) 
     UNROLL for (int r = 0; r < rows; r++) step->outputs[first + r] = sums[r] * step->output_scale;
 }
 
-static void apply_delta(const struct delta_step *step) {
+static void update(const struct state_step *step) {
     int64_t row = 0;
-    for (; row + DELTA_ROWS <= step->row_count; row += DELTA_ROWS) update_rows(step, row, DELTA_ROWS);
+    for (; row + TILE_ROWS <= step->row_count; row += TILE_ROWS) update_rows(step, row, TILE_ROWS);
     for (; row < step->row_count; row++) update_rows(step, row, 1);
 }
 
-const struct recurrent_kernels OF_THIS_SET(recurrent_kernels) = {convolve, apply_delta};
+const struct recurrent_kernels OF_THIS_SET(recurrent_kernels) = {convolve, update};

@@ -36,6 +36,7 @@ static const struct op *const ops[GGML_OP_COUNT] = {
     [GGML_OP_SOFT_MAX] = &op_soft_max,
     [GGML_OP_SQR] = &op_activation,
     [GGML_OP_SSM_CONV] = &op_convolution,
+    [GGML_OP_SSM_SCAN] = &op_scan,
     [GGML_OP_SUB] = &op_arithmetic,
     [GGML_OP_SUM_ROWS] = &op_sum_rows,
     [GGML_OP_TOP_K] = &op_sort,

@@ -10,14 +10,14 @@
 struct step {
     const struct op *op; // NULL for nodes that go to ggml
     struct ggml_tensor *const *nodes;
-    const struct step *gather; // see states.h; if set, this step does that one's work and the next one's
-    int first;                 // the index of nodes[0] in the graph
+    int first; // the index of nodes[0] in the graph
     int count;
-    bool is_merged;     // into another step, which does its work
-    bool is_laid;       // the first source of nodes[0] is in the kernel layout
-    int64_t slab_rows;  // of each slab, if its rows are slabs as far as they fill them; else 0
-    bool expects_zeros; // in its second source
-    float density;      // the share of that source that is not zero in this run, if zeros are expected
+    const struct step *gather; // of an update of states that has merged its copies (states.h); else NULL
+    int64_t slab_rows;         // if the first source's rows are slabs as far as they fill them; else 0
+    bool is_merged;            // into another step, which does its work
+    bool is_laid;              // the first source of nodes[0] is in the kernel layout
+    bool expects_zeros;        // in its second source
+    float density;             // the share of that source that is not zero in this run, if zeros are expected
 };
 
 struct op {
@@ -32,7 +32,7 @@ struct op {
 
 extern const struct op op_activation, op_add_id, op_arithmetic, op_attention, op_concat, op_convolution,
     op_copy, op_delta_net, op_get_rows, op_l2_norm, op_mul_mat, op_mul_mat_id, op_norm, op_rope, op_scale,
-    op_set_rows, op_soft_max, op_sort, op_sum_rows;
+    op_scan, op_set_rows, op_soft_max, op_sort, op_sum_rows;
 
 // NULL if the node is ggml's to compute.
 const struct op *op_find(const struct kernels *kernels, const struct ggml_tensor *node);
