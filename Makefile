@@ -58,10 +58,10 @@ test: build $(VULKAN_DEPS) ## Run every test [SANITIZE=1 for ASan and UBSan] [WE
 bench: build ## Measure speed and memory [BENCH_ARGS=--help] [PEER_LIBS=dir] [PEER_SERVER=command]
 	@$(PYTHON) -u -m bench.speed $(BENCH_ARGS)
 
-races: export TSAN_OPTIONS := halt_on_error=1 suppressions="$(CURDIR)/tests/races.supp"
+races: export TSAN_OPTIONS := halt_on_error=1 atexit_sleep_ms=0 suppressions="$(CURDIR)/tests/races.supp"
 races: export CARAVAN_BUILD := $(abspath build-thread)
 races: ## Run the tests of threaded code under ThreadSanitizer
-	@$(MAKE) --no-print-directory SANITIZE=thread TARGET="caravan driver mock-gpu drain-log $(THREADED_TESTS)"
+	@$(MAKE) --no-print-directory SANITIZE=thread TARGET="caravan driver mock-gpu client-aids $(THREADED_TESTS)"
 	$(BIN)/ctest --test-dir build-thread --output-on-failure --no-tests=error -j 2 \
 		-R '^(cpu_(engine|pool)|test_(backend|link|session))$$'
 	$(PYTHON) -m pytest --numprocesses 2 tests/test_races.py

@@ -17,6 +17,8 @@ from tools.programs import BIN_DIR, llvmpipe_environment, quantize, run
 from tools.small_model import DENSE, DRAFT, MOE, ODD, PROMPT, recital, small_model
 from tools.timing_model import FILE_TYPES, LLAMA_1B, WEIGHT_RMS, random_blocks, write_timing_model
 
+pytestmark = pytest.mark.heavy  # and they run none of our C
+
 NARROW_1B = replace(LLAMA_1B, width=256, ffn_width=256, heads=4, kv_heads=1, vocabulary=512)
 
 

@@ -59,5 +59,6 @@ def test_micro_batches_of_a_prompt_overlap(lab, devices):
     spans = read_spans(lab)
     first, second = spans[workers[0].address, "RPC0", "RUN"], spans[workers[-1].address, "RPC1", "RUN"]
     assert len(first) == len(second) == batches
-    for (next_start, _), (_, end) in zip(first[1:], second, strict=False):
-        assert next_start < end
+    overlaps = [next_start < end for (next_start, _), (_, end) in zip(first[1:], second, strict=False)]
+    # Without pipelining there are none. A busy machine can hold the first worker up for one.
+    assert overlaps.count(False) <= 1

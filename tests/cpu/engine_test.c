@@ -236,6 +236,7 @@ static struct ggml_tensor *sample_node(struct scene *scene, int which) {
     struct ggml_tensor *ids = scene_indices(scene, GGML_TYPE_I32, 2, 4, 2, 1);
     struct ggml_tensor *positions = scene_indices(scene, GGML_TYPE_I32, 9, 2, 1, 1);
     struct ggml_tensor *sinks = scene_tensor(scene, F32, 2, 1, 1, 1);
+    struct ggml_tensor *keys = scene_tensor(scene, F32, 4, 2, 2, 1);
     struct ggml_tensor *nodes[] = {
         ggml_mul_mat(context, blocks, a),
         ggml_mul_mat(context, halves, a),
@@ -253,10 +254,10 @@ static struct ggml_tensor *sample_node(struct scene *scene, int which) {
         ggml_get_rows(context, blocks, ids),
         ggml_set_rows(context, halves, a, ids),
         ggml_cast(context, a, GGML_TYPE_Q8_0),
-        scan_node(context, (struct ggml_tensor *[]){scene_tensor(scene, F32, 64, 64, 4, 9), a,
+        scan_node(context, (struct ggml_tensor *[]){scene_tensor(scene, F32, 4, 64, 4, 2), a,
                                                     scene_tensor(scene, F32, 4, 2, 1, 1),
-                                                    scene_tensor(scene, F32, 64, 4, 1, 1), b, b,
-                                                    scene_indices(scene, GGML_TYPE_I32, 9, 1, 1, 1)}),
+                                                    scene_tensor(scene, F32, 4, 4, 1, 1), keys, keys,
+                                                    scene_indices(scene, GGML_TYPE_I32, 2, 1, 1, 1)}),
     };
     ggml_flash_attn_ext_add_sinks(nodes[3], sinks);
     ggml_soft_max_add_sinks(nodes[4], sinks);

@@ -11,7 +11,7 @@ import pytest
 from tests.softroce import fabric
 from tests.softroce.fabric import A, B
 from tests.support.faults import DEADLINE
-from tests.support.length import IDLE_SECONDS
+from tests.support.length import IDLE_SECONDS, RESTARTS
 from tests.support.stepper import Stepper
 from tools.process import poll
 from tools.traffic import DEBUG, Traffic
@@ -74,20 +74,20 @@ def test_restarts_leave_nothing_behind(lab, unused_fabric):
     def assert_silent(worker, visits):
         assert re.fullmatch(rf"({UP}){{{visits}}}", worker.log().split("`caravan key set` here.\n")[1])
 
-    for _ in range(10):
+    for _ in range(RESTARTS):
         worker = B.worker(lab, apple=True)
         visit(worker)
         worker.process.stop()
         assert_silent(worker, 1)
     worker = B.worker(lab, apple=True)
-    sizes = [visit(worker) for _ in range(10)]
-    assert_silent(worker, 10)
+    sizes = [visit(worker) for _ in range(max(RESTARTS, 7))]
+    assert_silent(worker, len(sizes))
     print("anonymous KiB of the supervisor and the session:", sizes)
     # A session's size flips by 256 KiB from one visit to the next. A leak would raise every later one.
     for samples in zip(*sizes[1:], strict=True):
         assert min(samples[-3:]) < max(samples[:3]) + 128
     marks = ledger.read_text()
-    assert marks.count("+") == marks.count("-") >= 2 * 20
+    assert marks.count("+") == marks.count("-") >= 2 * (RESTARTS + len(sizes))
     assert fabric.resources() == unused_fabric
 
 

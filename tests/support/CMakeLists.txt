@@ -6,10 +6,11 @@ target_link_libraries(driver PRIVATE caravan_base ${LLAMA_LIBRARY})
 add_library(mock-gpu MODULE mock_gpu.c)
 target_link_libraries(mock-gpu PRIVATE caravan_base)
 
-add_library(drain-log MODULE drain_log.c)
-target_link_libraries(drain-log PRIVATE ${CMAKE_DL_LIBS})
+add_library(client-aids MODULE drain_log.c plain_arenas.c)
+target_link_libraries(client-aids PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(client-aids PRIVATE IS_SANITIZED=$<BOOL:${CARAVAN_SANITIZE}>)
 
-set_target_properties(mock-gpu drain-log PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+set_target_properties(mock-gpu client-aids PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 if(LINUX)
   add_library(faulty-disk MODULE faulty_disk.c)

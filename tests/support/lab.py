@@ -19,7 +19,7 @@ TCP = {"CARAVAN_TRANSPORT": "tcp"}
 
 # For llama.cpp's programs, whose leaks are not ours. LD_PRELOAD cannot hold a path with spaces.
 CLIENT_ENVIRONMENT = {
-    "LD_PRELOAD": ":".join([*sanitizer.RUNTIME, "libdrain-log.so"]),
+    "LD_PRELOAD": ":".join([*sanitizer.RUNTIME, "libclient-aids.so"]),
     "LD_LIBRARY_PATH": BUILD_DIR / "tests",
     "ASAN_OPTIONS": "detect_leaks=0",
 }

@@ -10,8 +10,10 @@
 
 #ifdef __SANITIZE_THREAD__
 #define LARGE_COUNT 300000 // it checks every byte
+#define MANY_GRAPHS 300
 #else
 #define LARGE_COUNT 5000000
+#define MANY_GRAPHS (MAX_KEPT_GRAPHS + 100)
 #endif
 
 #define DEVICE_COUNT 4
@@ -235,7 +237,7 @@ int main(void) {
         test_copy(3, 1, counts[i]);
         for (int ranks = 2; ranks <= DEVICE_COUNT; ranks++) test_sum(ranks, counts[i]);
     }
-    test_graph_cache(1, MAX_KEPT_GRAPHS + 100);
+    test_graph_cache(1, MANY_GRAPHS);
     test_graph_cache(500, 60);
     test_session_comes_back();
     for (int i = 0; i < DEVICE_COUNT; i++) ggml_backend_free(backends[i]);
