@@ -224,7 +224,7 @@ int main(void) {
     unsetenv("CARAVAN_TRANSPORT");
     plugin_load(workers, COUNT_OF(workers));
     for (int i = 0; i < DEVICE_COUNT; i++) {
-        char name[8];
+        char name[16];
         snprintf(name, sizeof name, "RPC%d", i);
         backends[i] = ggml_backend_init_by_name(name, NULL);
         CHECK(backends[i]);
