@@ -144,6 +144,7 @@ def test_sessions_share_the_budget_and_the_survivor_takes_it_back(lab, many):
     assert OVERFLOW not in worker.log()
 
 
+@pytest.mark.heavy
 def test_a_frozen_session_that_holds_the_budget_does_not_stop_another(lab, many):
     worker = lab.worker("--vram-budget", "12M", **MOCK)
     first = Stepper(lab, [worker]).begin(many)

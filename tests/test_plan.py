@@ -87,6 +87,7 @@ class Mpt(Shape):
         writer.add_layer_norm_eps(self.norm_epsilon)
 
 
+@pytest.mark.heavy
 def test_llama_cpp_says_when_it_refuses_a_tensor_split(lab, dense):
     workers = lab.workers(2)
     path = lab.folder / "mpt.gguf"
@@ -98,6 +99,7 @@ def test_llama_cpp_says_when_it_refuses_a_tensor_split(lab, dense):
     assert re.search("refuses -sm tensor.*KV cache quantization", forced.refusal())
 
 
+@pytest.mark.heavy
 def test_a_distant_worker_is_left_out_for_this_machine(lab, dense):
     network = make_network(lab, 2, delay_ms=20)
     far, here = network.hosts

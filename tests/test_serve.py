@@ -50,6 +50,7 @@ def test_discovered_workers_serve_a_chat_and_outlive_one_of_them(lab, dense):
     assert len(set(server.placed_workers()) - {victim}) == 2
 
 
+@pytest.mark.heavy
 def test_an_idle_server_waits_for_enough_workers(lab, dense):
     workers = lab.workers(2, "-m", 100)
     server = serve(lab, dense.path, "--rpc", address_list(workers), "--", *LARGE_CACHE, "-sm", "tensor")
@@ -64,6 +65,7 @@ def test_an_idle_server_waits_for_enough_workers(lab, dense):
     workers[1].await_no_sessions()
 
 
+@pytest.mark.heavy
 def test_a_server_that_aborts_is_started_again_unless_it_keeps_doing_so(lab, dense):
     server = serve(lab, dense.path, "--rpc", lab.worker().address)
     for attempt in range(3):

@@ -40,6 +40,7 @@ def flip_a_byte(model, name):
     ("count", "options"),
     [(1, []), (1, ["--no-mmap"]), (1, ["--direct-io"]), (3, ["-sm", "tensor", "-fa", "on"])],
 )
+@pytest.mark.heavy
 def test_a_second_load_sends_under_1_percent(lab, small, count, options):
     model = small("deep")
     size = model.path.stat().st_size

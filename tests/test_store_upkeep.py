@@ -56,6 +56,7 @@ def test_by_default_half_of_the_disk_stays_free(lab, dense):
     assert 1.7 * MIB < dense.path.stat().st_size - sent < 2.2 * MIB
 
 
+@pytest.mark.heavy
 def test_the_cap_holds_and_the_least_recently_used_goes_first(lab, dense):
     models = {
         name: replace(dense, path=small_model(lab.folder / name, seed=seed))

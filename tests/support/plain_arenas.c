@@ -7,6 +7,7 @@
 
 #define ARENA_BYTES (IS_SANITIZED ? (size_t)1 << 30 : SIZE_MAX)
 
+// NOLINTBEGIN(misc-use-internal-linkage): ggml declares these in a private header
 __attribute__((visibility("default"))) void *ggml_aligned_malloc(size_t size) {
     if (size < ARENA_BYTES) return ((void *(*)(size_t))dlsym(RTLD_NEXT, __func__))(size);
     void *arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -20,3 +21,4 @@ __attribute__((visibility("default"))) void ggml_aligned_free(void *memory, size
         munmap(memory, size);
     }
 }
+// NOLINTEND(misc-use-internal-linkage)

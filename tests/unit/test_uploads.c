@@ -81,8 +81,14 @@ static void test_overlapping_writes(const char *device, const uint8_t *content, 
     free(actual);
 }
 
+#ifdef __SANITIZE_ADDRESS__
+#define HUGE_BYTES (256 * MIB) // the same steps, in a tenth of the time
+#else
+#define HUGE_BYTES (3 * KIB * MIB)
+#endif
+
 static void test_huge_tensor(const uint8_t *content) {
-    const size_t size = 3 * KIB * MIB;
+    const size_t size = HUGE_BYTES;
     const uint8_t *mapped = map_model("huge", content, KIB, size);
     struct weights weights = weights_on("RPC2", size);
     uint64_t before = host_resident_bytes(getpid());
