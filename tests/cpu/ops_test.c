@@ -45,9 +45,9 @@ static struct ggml_tensor *amplified(struct ggml_tensor *tensor, float factor) {
     return tensor;
 }
 
-// Every type in turn, so that a few rounds cover them all.
+// Every type of ggml 0.12 in turn, so that a few rounds cover them all. Q1_0 is its last.
 static enum ggml_type type_for_round(int round) {
-    for (int type = 0;; type = (type + 1) % GGML_TYPE_COUNT) {
+    for (int type = 0;; type = (type + 1) % (GGML_TYPE_Q1_0 + 1)) {
         if (type_holds_numbers(type) && round-- == 0) return type;
     }
 }

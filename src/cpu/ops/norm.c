@@ -13,8 +13,7 @@ static bool norm_absorbs(const struct ggml_cgraph *graph, const struct step *ste
                          const struct ggml_tensor *next) {
     const struct ggml_tensor *norm = step->nodes[0], *in = norm->src[0];
     if (step->count > 1 || next->op != GGML_OP_MUL || next->src[0] != norm) return false;
-    bool is_private =
-        graph_use_count(graph, norm) == 1 && !(norm->flags & GGML_TENSOR_FLAG_OUTPUT) && !norm->view_src;
+    bool is_private = tensor_is_private(graph, norm, 1) && !norm->view_src;
     // The allocator takes the input to be dead after the norm, and may have put the product anywhere on it.
     bool is_in_place = next->data == in->data && ggml_are_same_stride(next, in);
     return is_private && next->src[1]->ne[0] == norm->ne[0] && !tensors_overlap(next->src[1], norm) &&

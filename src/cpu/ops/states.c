@@ -13,10 +13,6 @@ static float *new_states_of(const struct ggml_tensor *node) {
     return (float *)node->data + ggml_nelements(update_values(node));
 }
 
-static bool is_private(const struct ggml_cgraph *graph, const struct ggml_tensor *tensor, int32_t use_count) {
-    return graph_use_count(graph, tensor) == use_count && !(tensor->flags & GGML_TENSOR_FLAG_OUTPUT);
-}
-
 static bool fits_states(const struct ggml_tensor *tensor, const struct ggml_tensor *node) {
     return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor) &&
            ggml_nelements(tensor) == state_count(node);
@@ -26,7 +22,8 @@ static bool fits_states(const struct ggml_tensor *tensor, const struct ggml_tens
 static bool only_copy_reads_states(const struct ggml_cgraph *graph, const struct step *update,
                                    const struct ggml_tensor *copy) {
     const struct ggml_tensor *node = update->nodes[0], *states = copy->src[0];
-    if (states->src[0] != node || !is_private(graph, states, 1) || !is_private(graph, node, 2)) return false;
+    if (states->src[0] != node || !tensor_is_private(graph, states, 1) || !tensor_is_private(graph, node, 2))
+        return false;
     for (int i = update->first; i < MIN(update->first + REACH_NODES, graph->node_count); i++) {
         const struct ggml_tensor *view = graph->nodes[i];
         if (view != states && view->op == GGML_OP_VIEW && view->src[0] == node)
@@ -53,13 +50,14 @@ static struct step *find_gather(const struct ggml_cgraph *graph, const struct st
                                 struct step *update) {
     const struct ggml_tensor *node = update->nodes[0], *rows = node->src[DELTA_STATES];
     for (int i = 0;
-         i < REACH_NODES && rows->op == GGML_OP_RESHAPE && rows->src[0] && is_private(graph, rows, 1); i++)
+         i < REACH_NODES && rows->op == GGML_OP_RESHAPE && rows->src[0] && tensor_is_private(graph, rows, 1);
+         i++)
         rows = rows->src[0];
     struct step *gather = update;
     while (gather > first && gather->nodes[0] != rows && update->first - gather->first < REACH_NODES)
         gather--;
     if (!rows->src[0] || gather->nodes[0] != rows || gather->op != &op_get_rows ||
-        !is_private(graph, rows, 1) || rows->data != node->src[DELTA_STATES]->data ||
+        !tensor_is_private(graph, rows, 1) || rows->data != node->src[DELTA_STATES]->data ||
         !fits_states(rows, node) || !ggml_is_matrix(rows) || rows->src[0]->type != GGML_TYPE_F32) {
         return NULL;
     }
