@@ -2,7 +2,6 @@
 
 import re
 import sys
-import time
 
 from tests.support.faults import holdings, holds_at_most
 from tests.support.privileged import make_network, worker_on
@@ -50,9 +49,9 @@ def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
         assert (result.status, "RPC0" in result.output) == (0, True), result.log
     page = lab.execute([sys.executable, "-c", SLOW_SCRAPER, there.address], prefix=here.enter).output
     assert int(re.search(r"^caravan_connections_cut_total (\d+)", page, re.MULTILINE)[1]) > 10 * PLACES
-    for _ in range(20):
-        assert threads_of(worker) <= at_rest[1] + 4 * PLACES + 8
-        time.sleep(0.01)
+    # Threads that have left the lobby count too, until they are gone.
+    assert poll(lambda: threads_of(worker) <= at_rest[1] + 4 * PLACES + 8, 5)
+    assert crowd.popen.poll() is None
 
     crowd.stop()
     assert poll(lambda: holds_at_most(worker.process.pid, at_rest))

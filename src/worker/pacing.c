@@ -8,6 +8,7 @@
 
 // One seek, or one moment without a core, says nothing about a disk; nor does one socket buffer about a link.
 #define DISK_TRIAL_NS (500 * MILLISECOND_NS)
+#define LONGEST_READ_NS (DISK_TRIAL_NS / 4)
 #define LINK_TRIAL_BYTES (2 * PIECE_BYTES)
 
 void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follows) {
@@ -25,9 +26,14 @@ void pacing_note_pull(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns)
     pacing->link_ns += elapsed_ns;
 }
 
-void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns) {
+// A long read counts at its own rate, but for no more than a part of the trial.
+void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns, int64_t reader_count) {
+    if (elapsed_ns > LONGEST_READ_NS) {
+        bytes = bytes * LONGEST_READ_NS / (uint64_t)elapsed_ns;
+        elapsed_ns = LONGEST_READ_NS;
+    }
     pacing->disk_bytes += bytes;
-    pacing->disk_ns += elapsed_ns;
+    pacing->disk_ns += elapsed_ns / reader_count;
 }
 
 bool pacing_prefers_link(struct pacing *pacing, uint64_t bytes) {

@@ -22,6 +22,6 @@ void pacing_note_arrival(struct pacing *pacing, uint64_t bytes, bool more_follow
 // From any thread, for bytes that were pulled rather than sent.
 void pacing_note_pull(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
 
-// One thread at a time may call these two.
-void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns);
+// One thread at a time may call these two. `reader_count` reads share the disk.
+void pacing_note_disk(struct pacing *pacing, uint64_t bytes, int64_t elapsed_ns, int64_t reader_count);
 bool pacing_prefers_link(struct pacing *pacing, uint64_t bytes);

@@ -99,7 +99,7 @@ static enum piece_fate load_piece(struct harvest *harvest, size_t index, struct 
     if (!read_piece(origin, piece, bytes)) return may_keep ? PIECE_SEND_AND_KEEP : PIECE_SEND;
     int64_t elapsed_ns = clock_now_ns() - start_ns;
     pthread_mutex_lock(&harvest->lock);
-    pacing_note_disk(&harvest->weights->pacing, size, elapsed_ns / (int64_t)harvest->reader_count);
+    pacing_note_disk(&harvest->weights->pacing, size, elapsed_ns, (int64_t)harvest->reader_count);
     if (!in_place)
         region_write_rows(region, bytes, piece->target.size, piece->target.count, piece->target.stride);
     pthread_mutex_unlock(&harvest->lock);

@@ -17,6 +17,7 @@ foreach(name test_experts test_session)
   target_compile_definitions(${name} PRIVATE MOCK_GPU="$<TARGET_FILE:mock-gpu>")
   add_dependencies(${name} mock-gpu)
 endforeach()
+target_link_libraries(test_pacing PRIVATE caravan_worker)
 target_link_libraries(test_placement PRIVATE caravan_cluster)
 set_tests_properties(test_heads PROPERTIES ENVIRONMENT "LSAN_OPTIONS=suppressions='${PROJECT_SOURCE_DIR}/tests/leaks.supp'")
 # It measures its own memory, to which ASan would add all that has been freed.
