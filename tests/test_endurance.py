@@ -32,7 +32,7 @@ def levels(pids):
 
 def assert_level(before):
     for pid, counts, kib in before:
-        assert poll(lambda pid=pid, counts=counts: holds_at_most(pid, counts))
+        assert poll(lambda pid=pid, counts=counts: holds_at_most(pid, counts), 5)
         assert memory_kib(pid) < kib + SLACK_KIB
 
 

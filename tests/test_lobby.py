@@ -3,7 +3,7 @@
 import re
 import sys
 
-from tests.support.faults import holdings, holds_at_most
+from tests.support.faults import holdings
 from tests.support.privileged import make_network, worker_on
 from tools.process import poll
 
@@ -54,5 +54,5 @@ def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
     assert crowd.popen.poll() is None
 
     crowd.stop()
-    assert poll(lambda: holds_at_most(worker.process.pid, at_rest))
+    assert poll(lambda: holdings(worker.process.pid) == at_rest)
     assert "refused" not in worker.log()
