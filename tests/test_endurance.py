@@ -33,7 +33,8 @@ def levels(pids):
 def assert_level(before):
     for pid, counts, kib in before:
         assert poll(lambda pid=pid, counts=counts: holds_at_most(pid, counts), 5)
-        assert memory_kib(pid) < kib + SLACK_KIB
+        # A client does not wait for a worker to release a buffer.
+        assert poll(lambda pid=pid, kib=kib: memory_kib(pid) < kib + SLACK_KIB, 5), (memory_kib(pid), kib)
 
 
 def use_a_context(client, model, batches):
