@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.faults import naming
 from tests.support.lab import CLIENT_ENVIRONMENT, address_list
 from tests.support.lan import DISCOVERY, announced_worker, make_lan
 from tests.support.mock_hub import mock_hub
@@ -19,11 +20,11 @@ from tools.process import child_pids
 @pytest.mark.undisturbed
 def test_discovered_workers_serve_a_chat_and_outlive_one_of_them(lab, dense):
     *hosts, here = make_lan(lab, 4)
-    workers = {worker.port: worker for worker in (announced_worker(lab, host, "-m", 100) for host in hosts)}
+    workers = {each.address: each for each in (announced_worker(lab, host, "-m", 100) for host in hosts)}
     options = ["--no-local", "--", *LARGE_CACHE, "--port", 8080]
     server = serve(lab, dense.path, *options, prefix=here.enter, env=DISCOVERY)
     assert server.url == "http://127.0.0.1:8080"
-    assert all(f":{port} CPU" in server.process.log() for port in workers)
+    assert all(f"{address} CPU" in server.process.log() for address in workers)
     on_host(here, lambda: server.assert_recites(dense))
     victim = server.placed_workers()[0]
 
@@ -32,7 +33,7 @@ def test_discovered_workers_serve_a_chat_and_outlive_one_of_them(lab, dense):
 
         pieces = server.stream(30_000)
         text = "".join(next(pieces) for _ in range(5))
-        workers[int(victim.rpartition(":")[2])].kill()
+        workers[victim].kill()
         killed = time.monotonic()
         with pytest.raises(httpx.TransportError):
             for piece in pieces:
@@ -46,7 +47,7 @@ def test_discovered_workers_serve_a_chat_and_outlive_one_of_them(lab, dense):
     seconds = time.monotonic() - killed
     print(f"answered again after {seconds:.1f} s")
     assert seconds < 15
-    assert f"caravan: worker {victim}" in server.process.log()
+    assert re.search(naming(workers[victim]), server.process.log())
     assert len(set(server.placed_workers()) - {victim}) == 2
 
 

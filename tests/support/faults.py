@@ -12,7 +12,7 @@ DEADLINE = "CARAVAN_DEADLINE"
 
 
 def naming(worker):
-    """The pattern of a failure that is blamed on the worker."""
+    """The pattern of a failure that names the worker. A peer of its may be the first to report it."""
     return rf"caravan: .*worker {re.escape(worker.address)}\b"
 
 
