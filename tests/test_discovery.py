@@ -5,11 +5,13 @@ import os
 import re
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from tests.support.faults import frozen
 from tests.support.lab import address_list, assert_computed_on
 from tests.support.lan import (
     DISCOVERY,
@@ -57,17 +59,25 @@ def workers_of_a_run(lab):
     return result
 
 
-def test_the_process_that_reads_answers_is_confined(lab):
-    here, _ = make_lan(lab, 2)
-    status = lab.start([lab.caravan_path, "status", "--watch"], prefix=here.enter, env=DISCOVERY)
-
-    def confinement():
+def confined_browser(process):
+    """The child that reads answers, if one is running under seccomp."""
+    for child in child_pids(process.pid):
         with suppress(FileNotFoundError, ProcessLookupError):
-            facts = "".join(Path(f"/proc/{child}/status").read_text() for child in child_pids(status.pid))
-            return re.search(r"(?s)caravan-mdns.*NoNewPrivs:\s*1\nSeccomp:\s*2", facts)
-        return None
+            facts = Path(f"/proc/{child}/status").read_text()
+            if re.search(r"(?s)caravan-mdns.*NoNewPrivs:\s*1\nSeccomp:\s*2", facts):
+                return child
+    return None
 
-    assert poll(confinement)
+
+def test_the_process_that_reads_answers_is_confined_and_misses_none_for_being_held_up(lab):
+    here, there = make_lan(lab, 2)
+    worker = announced_worker(lab, there)
+    status = lab.start([lab.caravan_path, "status", "--watch", "--json"], prefix=here.enter, env=DISCOVERY)
+    browser = poll(lambda: confined_browser(status))
+    assert browser
+    with frozen(browser):
+        time.sleep(1)
+    assert worker.address in status.await_log(r".*\n")[0]
 
 
 def test_three_workers_are_found_and_a_stranger_is_named_until_it_gets_the_key(lab, dense):

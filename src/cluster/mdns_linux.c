@@ -23,6 +23,9 @@
 #define ASK_AGAIN_NS (420 * MILLISECOND_NS)
 #define HEARD_ALL_NS (750 * MILLISECOND_NS)
 
+// Those times pass in turns this long.
+#define TURN_MS 10
+
 // A worker whose name came without its address is worth waiting for Avahi's own second try, after 1 s.
 #define GIVE_UP_NS (2 * SECOND_NS)
 
@@ -198,19 +201,23 @@ static bool all_have_addresses(void) {
     return true;
 }
 
-static bool listen_once(int64_t deadline_ns) {
-    return clock_now_ns() < deadline_ns &&
-           avahi_simple_poll_iterate(loop, clock_timeout_ms(deadline_ns)) == 0;
+// A turn that lasts longer than it should found this process held up, neither asking nor listening.
+static bool listen_once(int64_t *listened_ns, int64_t enough_ns) {
+    int64_t started_ns = clock_now_ns();
+    if (*listened_ns >= enough_ns || avahi_simple_poll_iterate(loop, TURN_MS) != 0) return false;
+    int64_t turn_ns = clock_now_ns() - started_ns;
+    *listened_ns += MIN(turn_ns, TURN_MS * MILLISECOND_NS);
+    return true;
 }
 
 // The second question comes from a server that knows nothing. One that listed the answers it has would
 // silence those workers for the next command on this machine too.
 status mdns_browse(const struct interfaces *interfaces, struct error *error) {
     TRY(ask(interfaces, follow, &heard.server, error));
-    int64_t started_ns = clock_now_ns();
-    while (listen_once(started_ns + ASK_AGAIN_NS)) continue;
+    int64_t listened_ns = 0;
+    while (listen_once(&listened_ns, ASK_AGAIN_NS)) continue;
     AvahiServer *second = NULL;
     TRY(ask(interfaces, ignore, &second, error));
-    while (listen_once(started_ns + (all_have_addresses() ? HEARD_ALL_NS : GIVE_UP_NS))) continue;
+    while (listen_once(&listened_ns, all_have_addresses() ? HEARD_ALL_NS : GIVE_UP_NS)) continue;
     return STATUS_OK;
 }
