@@ -146,6 +146,12 @@ struct ggml_cgraph {
 // How many nodes of the whole graph read `tensor`, also when `graph` is a slice of it. 0 if unknown.
 int32_t graph_use_count(const struct ggml_cgraph *graph, const struct ggml_tensor *tensor);
 
+// Whether this many nodes read the tensor, and nothing else does.
+static inline bool tensor_is_private(const struct ggml_cgraph *graph, const struct ggml_tensor *tensor,
+                                     int32_t use_count) {
+    return graph_use_count(graph, tensor) == use_count && !(tensor->flags & GGML_TENSOR_FLAG_OUTPUT);
+}
+
 // For a graph from ggml_new_graph_custom() whose nodes were listed by hand.
 void graph_set_use_count(struct ggml_cgraph *graph, struct ggml_tensor *tensor, int32_t count);
 

@@ -64,12 +64,10 @@ static bool is_plain_matrix(const struct ggml_tensor *tensor) {
 static int tail_length(const struct ggml_cgraph *graph) {
     for (int length = 1; length <= MIN(graph->node_count, MAX_TAIL_NODES); length++) {
         struct ggml_tensor *const *node = &graph->nodes[graph->node_count - length];
-        bool is_last = length == 1;
-        bool is_output = node[0]->flags & GGML_TENSOR_FLAG_OUTPUT;
-        if (is_output != is_last || node[0]->type != GGML_TYPE_F32 || !is_plain_matrix(node[0]) ||
-            graph_use_count(graph, node[0]) != !is_last || (!is_last && node[1]->src[0] != node[0])) {
-            return 0;
-        }
+        bool is_in_chain = length == 1
+                               ? node[0]->flags & GGML_TENSOR_FLAG_OUTPUT && !graph_use_count(graph, node[0])
+                               : tensor_is_private(graph, node[0], 1) && node[1]->src[0] == node[0];
+        if (!is_in_chain || node[0]->type != GGML_TYPE_F32 || !is_plain_matrix(node[0])) return 0;
         if (node[0]->op == GGML_OP_MUL_MAT)
             return node[0]->src[0]->op == GGML_OP_NONE && is_plain_matrix(node[0]->src[0]) ? length : 0;
         if (node[0]->op != GGML_OP_SCALE && node[0]->op != GGML_OP_UNARY) return 0;

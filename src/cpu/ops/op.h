@@ -47,12 +47,6 @@ bool tensor_has_float_rows(const struct ggml_tensor *tensor);
 
 bool tensors_overlap(const struct ggml_tensor *a, const struct ggml_tensor *b);
 
-// Whether this many nodes read the tensor, and nothing else does.
-static inline bool tensor_is_private(const struct ggml_cgraph *graph, const struct ggml_tensor *tensor,
-                                     int32_t use_count) {
-    return graph_use_count(graph, tensor) == use_count && !(tensor->flags & GGML_TENSOR_FLAG_OUTPUT);
-}
-
 // Converts rows of a type to floats, or back; NULL if nothing does.
 ggml_to_float_t type_to_float(const struct kernels *kernels, enum ggml_type type);
 ggml_from_float_t type_from_float(const struct kernels *kernels, enum ggml_type type);

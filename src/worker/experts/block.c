@@ -69,9 +69,7 @@ static bool is_closed(const struct ggml_cgraph *graph, const struct block *block
         }
     }
     for (int i = 0; i < block->node_count - 1; i++) {
-        const struct ggml_tensor *node = block->nodes[i];
-        if (node->flags & GGML_TENSOR_FLAG_OUTPUT || !uses[i] || uses[i] != graph_use_count(graph, node))
-            return false;
+        if (!uses[i] || !tensor_is_private(graph, block->nodes[i], uses[i])) return false;
     }
     return true;
 }
