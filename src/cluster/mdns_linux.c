@@ -19,9 +19,10 @@
 #define NAME_BYTES 128
 
 // A question leaves 100 ms after it is put, and is answered within 120 ms, but not by a responder that gave
-// the same answer in the last 500 ms. So the question is put again, to leave just after that.
+// the same answer in the last 500 ms. So the question is put again, to leave just after that. The rest of
+// the wait is for a worker that is busy, or whose Wi-Fi holds multicast back for a few beacons.
 #define ASK_AGAIN_NS (420 * MILLISECOND_NS)
-#define HEARD_ALL_NS (750 * MILLISECOND_NS)
+#define HEARD_ALL_NS SECOND_NS
 
 // Those times pass in turns this long.
 #define TURN_MS 10
