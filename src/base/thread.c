@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 void thread_start(void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
@@ -28,6 +29,10 @@ void thread_start(void *(*run)(void *), void *argument) {
         log_line("cannot start a thread: %s", strerror(failure));
         _Exit(1);
     }
+}
+
+void thread_sleep_forever(void) {
+    for (;;) pause();
 }
 
 void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t deadline_ns) {

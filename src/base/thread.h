@@ -8,5 +8,7 @@
 // The process ends with a message if no thread can be made.
 void thread_start(void *(*run)(void *), void *argument);
 
+_Noreturn void thread_sleep_forever(void);
+
 // Like pthread_cond_wait(), returning by `deadline_ns` (see clock.h) at the latest.
 void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t deadline_ns);

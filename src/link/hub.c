@@ -251,7 +251,8 @@ static void *background(void *argument) {
         }
     }
     hub_unlock(hub);
-    return NULL;
+    // To end would run OpenSSL's destructors for this thread, while exit() may be cleaning that library up.
+    thread_sleep_forever();
 }
 
 status hub_create(struct hub **hub, struct error *error) {
@@ -309,7 +310,7 @@ void hub_detach(struct hub *hub, struct channel *channel) {
 void hub_halt(struct hub *hub) {
     if (hub->process != getpid()) return;
     hub->halted = true;
-    // Once the lock has been free, the thread is asleep or gone. The wait is bounded because exit() may have
+    // Once the lock has been free, the thread is asleep. The wait is bounded because exit() may have
     // been called from a signal handler, on a thread that holds the lock.
     for (int tries = 0; tries < 100; tries++) {
         if (pthread_mutex_trylock(&hub->lock) == 0) {

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "link/rdma/teardown.h"
 #include "worker/experts/tiers.h"
 #include "worker/spawn.h"
@@ -32,13 +33,9 @@ void session_fail(const struct error *error) {
     if (session.client) session_report_failure();
 }
 
-static _Noreturn void sleep_forever(void) {
-    for (;;) pause();
-}
-
 static _Noreturn void stop_thread(void) {
     hub_unlock(session.hub);
-    sleep_forever();
+    thread_sleep_forever();
 }
 
 void session_abandon(const struct error *error) {
@@ -81,7 +78,7 @@ struct lease_answer session_ask(struct lease_request request) {
         !descriptor_receive(LEASE_SOCKET, &answer, sizeof answer, NULL)) {
         // The session or its supervisor is ending, and another thread sees to the exit. Any answer would be
         // made up.
-        if (request.change_bytes >= 0 && !request.about_vram) sleep_forever();
+        if (request.change_bytes >= 0 && !request.about_vram) thread_sleep_forever();
     }
     pthread_mutex_unlock(&lock);
     return answer;

@@ -217,7 +217,13 @@ static void run_suite_locally(void) {
     run_suite(listener, &whereabouts, TRANSPORT_SHM, "shared memory");
 }
 
+// This follows OpenSSL's clean-up. A hub's thread that ended now would show as a leak.
+static void linger(void) {
+    usleep(50000);
+}
+
 int main(int count, char **arguments) {
+    atexit(linger);
     CHECK_OK(hub_create(&ends[0].hub, &error));
     CHECK_OK(hub_create(&ends[1].hub, &error));
     if (count == 2 && strcmp(arguments[1], "rdma") == 0) {
