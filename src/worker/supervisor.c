@@ -20,6 +20,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <openssl/crypto.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -214,6 +215,8 @@ static void prepare_session_environment(const struct worker_options *options) {
 }
 
 status supervisor_run(const struct worker_options *options, struct error *error) {
+    // When the lifeline ends, this returns while visitors' threads may be in OpenSSL.
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
     struct description *description = &supervisor.description;
     supervisor.options = options;
     supervisor.address = options->address;
