@@ -1,13 +1,12 @@
 """`--vram-budget`: the most used experts on llvmpipe or on the mock GPU, and the rest on the CPU."""
 
-import os
 import re
-import signal
 import time
 from dataclasses import replace
 
 import pytest
 
+from tests.support.faults import frozen
 from tests.support.lab import TCP
 from tests.support.length import IDLE_SECONDS
 from tests.support.models import Model, layer_devices
@@ -39,6 +38,10 @@ def holdings(worker):
         held[session] = int(size)
         totals.append(sum(held.values()))
     return totals
+
+
+def held_by(worker, session):
+    return int([0, *re.findall(rf"Mock0 {session}: holds (\d+)", worker.log())][-1])
 
 
 def last_rates(worker):
@@ -124,7 +127,7 @@ def test_sessions_share_the_budget_and_the_survivor_takes_it_back(lab, many):
     def has_experts():
         """The first session may take 0.1 s to make room, which is longer than a recital."""
         second.restart()
-        return int(re.findall(rf"Mock0 {newcomer}: holds (\d+)", worker.log())[-1]) > alone - 12 * MIB
+        return held_by(worker, newcomer) > alone - 12 * MIB
 
     assert poll(has_experts, 10)
     second.recite(many)
@@ -144,18 +147,32 @@ def test_sessions_share_the_budget_and_the_survivor_takes_it_back(lab, many):
     assert OVERFLOW not in worker.log()
 
 
+def test_room_that_became_another_s_experts_is_claimed_by_a_session_that_had_none(lab, many):
+    worker = lab.worker("--vram-budget", "16M", **MOCK)
+    first = Stepper(lab, [worker]).begin(many, cells=1024)
+    (elder,) = worker.sessions()
+    second = Stepper(lab, [worker]).begin(many)
+    (newcomer,) = set(worker.sessions()) - {elder}
+    assert held_by(worker, newcomer) == 0
+    with frozen(newcomer):
+        first.ask("close_context", 0)
+        first.ask("open_context", 0, 256, 1)
+        first.restart()
+        first.recite(many)
+    assert poll(lambda: second.restart() or held_by(worker, newcomer), 10)
+    second.recite(many)
+    assert max(holdings(worker)) <= 16 * MIB
+
+
 @pytest.mark.heavy
 def test_a_frozen_session_that_holds_the_budget_does_not_stop_another(lab, many):
     worker = lab.worker("--vram-budget", "12M", **MOCK)
     first = Stepper(lab, [worker]).begin(many)
     first.recite(many)
     (session,) = worker.sessions()
-    os.kill(session, signal.SIGSTOP)
-    try:
+    with frozen(session):
         second = Stepper(lab, [worker]).begin(many)
         second.recite(many)
-    finally:
-        os.kill(session, signal.SIGCONT)
     assert OVERFLOW in worker.log()
     for client in first, second:
         client.restart()

@@ -16,15 +16,23 @@
 #define SLABS_PER_BUDGET 16
 #define MAX_SLAB_TENSORS 256
 
-static uint64_t slack_bytes(const struct vram *vram) {
-    return less(vram->terms.most_held_bytes, vram->held_bytes[VRAM_NEEDED]);
+static uint64_t unneeded_bytes(const struct vram *vram) {
+    return less(vram->terms.most_needed_bytes, vram->held_bytes[VRAM_NEEDED]);
+}
+
+// What must grow before another try is worthwhile. Others' experts yield when asked, unless they have failed
+// to.
+static uint64_t slack_bytes(const struct tiers *tiers) {
+    const struct vram *vram = &tiers->vram;
+    return tiers->is_kept_waiting ? less(vram->terms.most_held_bytes, vram->held_bytes[VRAM_NEEDED])
+                                  : unneeded_bytes(vram);
 }
 
 static bool overflow(struct tiers *tiers, const char *what) {
     tiers->overflowed = true;
+    tiers->overflow_slack_bytes = slack_bytes(tiers);
     if (!tiers->is_kept_waiting) tiers->vram.awaited_bytes = 0;
     vram_confer(&tiers->vram);
-    tiers->overflow_slack_bytes = slack_bytes(&tiers->vram);
     if (!tiers->has_warned) {
         log_line("--vram-budget has no room on %s for %s of %s, so the CPU does that part, slowly; raise the "
                  "budget, or lower -c, -ub or -ngl",
@@ -35,14 +43,10 @@ static bool overflow(struct tiers *tiers, const char *what) {
 }
 
 void placement_reconsider(struct tiers *tiers) {
-    if (!tiers->overflowed || slack_bytes(&tiers->vram) <= tiers->overflow_slack_bytes) return;
+    if (!tiers->overflowed || slack_bytes(tiers) <= tiers->overflow_slack_bytes) return;
     tiers->overflowed = tiers->is_kept_waiting = false;
     tiers->vram.awaited_bytes = 0;
     tiers->generation++;
-}
-
-static uint64_t unneeded_bytes(const struct vram *vram) {
-    return less(vram->terms.most_needed_bytes, vram->held_bytes[VRAM_NEEDED]);
 }
 
 // What something of this rank could have, if all that yields to it did.
@@ -66,12 +70,11 @@ static bool make_room(struct tiers *tiers, uint64_t bytes, enum slab_rank rank) 
         if (!last) return false;
         slab_evict(last);
     }
-    vram->awaited_bytes = bytes;
     int64_t deadline_ns = clock_now_ns() + (tiers->is_kept_waiting ? 0 : PATIENCE_NS);
     for (;; usleep(POLL_MICROSECONDS)) {
-        vram_confer(vram);
+        bool has_room = vram_reserve(vram, bytes);
         banks_shrink(tiers);
-        tiers->is_kept_waiting = vram_free_bytes(vram) < bytes;
+        tiers->is_kept_waiting = !has_room && !vram_reserve(vram, bytes);
         if (!tiers->is_kept_waiting || clock_now_ns() >= deadline_ns) return !tiers->is_kept_waiting;
     }
 }

@@ -10,7 +10,8 @@ uint64_t vram_cost(uint64_t size) {
 }
 
 static uint64_t held(const struct vram *vram) {
-    return vram->held_bytes[VRAM_NEEDED] + vram->held_bytes[VRAM_EXPERTS];
+    uint64_t reserved = vram->has_reserved ? vram->awaited_bytes : 0;
+    return vram->held_bytes[VRAM_NEEDED] + vram->held_bytes[VRAM_EXPERTS] + reserved;
 }
 
 // Whether the supervisor accepts what we hold.
@@ -43,6 +44,14 @@ uint64_t vram_free_bytes(const struct vram *vram) {
     return less(vram->terms.most_held_bytes, held(vram));
 }
 
+bool vram_reserve(struct vram *vram, uint64_t bytes) {
+    vram->awaited_bytes = bytes;
+    vram->has_reserved = true;
+    vram->has_reserved = claim(vram);
+    if (!vram->has_reserved) vram_confer(vram);
+    return vram->has_reserved;
+}
+
 static void give_back(struct vram *vram, enum vram_purpose purpose, uint64_t bytes) {
     vram->held_bytes[purpose] -= bytes;
     vram_confer(vram);
@@ -64,6 +73,7 @@ ggml_backend_buffer_t vram_allocate(struct vram *vram, enum vram_purpose purpose
     ggml_backend_buffer_t buffer = device_new_gpu_buffer(vram->device, size);
     if (buffer) return buffer;
     // The GPU is fuller than it said, so what we hold now is all that there is.
+    vram->has_reserved = false;
     vram->missing_bytes += vram_free_bytes(vram) + cost;
     give_back(vram, purpose, cost);
     return NULL;

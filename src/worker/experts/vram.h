@@ -9,7 +9,8 @@ enum vram_purpose { VRAM_NEEDED, VRAM_EXPERTS, VRAM_PURPOSES };
 struct vram {
     struct device *device;
     uint64_t held_bytes[VRAM_PURPOSES];
-    uint64_t awaited_bytes; // needed, and not held yet
+    uint64_t awaited_bytes; // needed, and not leased yet
+    bool has_reserved;      // those bytes, which then count as held
     uint64_t wanted_bytes;  // for all experts
     struct expert_counts counts;
     struct vram_terms terms; // as last heard
@@ -25,6 +26,10 @@ void vram_confer(struct vram *vram);
 
 // What could be leased at once, by the last terms.
 uint64_t vram_free_bytes(const struct vram *vram);
+
+// Declares a need, for which other sessions give up experts. Once there is room it returns true, and nobody
+// can take that room before it is leased.
+bool vram_reserve(struct vram *vram, uint64_t bytes);
 
 // Takes from the budget without allocating.
 bool vram_lease(struct vram *vram, enum vram_purpose purpose, uint64_t bytes);
