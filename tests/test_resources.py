@@ -46,6 +46,7 @@ def test_a_killed_client_leaves_nothing_behind(lab, transport, worker, small):
     assert_holds_a_model(worker, client)
     client.send("generate", 0, 200)
     client.process.popen.kill()
+    client.process.popen.wait()
     Stepper(lab, [worker]).free_mib()  # over TCP the session waits for its client, until the next one comes
     assert_holds_nothing(lab, worker)
     draft.recite(lab, [worker], "-fit", "off")

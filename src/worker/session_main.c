@@ -95,6 +95,7 @@ static bool client_is_cut_off(void) {
 static void make_way(void) {
     int64_t deadline_ns = clock_now_ns() + SUCCESSION_NS;
     hub_lock(session.hub);
+    hub_wait(session.hub, 0, clock_now_ns()); // the end of the connection may have arrived, and lie unread
     while (client_is_cut_off() && clock_now_ns() < deadline_ns) hub_wait(session.hub, 0, deadline_ns);
     if (client_is_cut_off()) {
         log_line("the session of %s has lost its client, and makes way for a new one",
