@@ -151,10 +151,10 @@ def test_a_cut_of_five_seconds_with_resets_changes_no_token(lab, dense):
 
 
 def test_a_tunnel_that_closes_and_comes_back_during_a_load(lab, dense):
-    relay = Relay(lab, lab.worker(), piece_bytes=256)
+    relay = Relay(lab, lab.worker(), stall_bytes=100_000)
     client = Stepper(lab, [relay], env=TCP)
     client.send("load", 0, dense.path, "layer")
-    assert poll(lambda: sum(map(len, relay.recordings)) > 100_000)
+    assert poll(lambda: any(len(recording) > 100_000 for recording in relay.recordings))
     with relay.cut(by_reset=False):
         assert sum(map(len, relay.recordings)) < dense.path.stat().st_size / 2
         client.process.await_log("no contact with")

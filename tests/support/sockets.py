@@ -29,10 +29,14 @@ class Listener:
 
 
 class Relay(Listener):
-    """Passes on pieces of at most `piece_bytes`, and records each direction of each connection."""
+    """Passes on pieces of at most `piece_bytes`, and records each direction of each connection.
 
-    def __init__(self, lab, worker, piece_bytes=65536):
-        self._port, self._piece_bytes = worker.port, piece_bytes
+    A direction that has passed `stall_bytes` waits there for the first cut.
+    """
+
+    def __init__(self, lab, worker, piece_bytes=65536, stall_bytes=None):
+        self._port, self._piece_bytes, self._stall_bytes = worker.port, piece_bytes, stall_bytes
+        self._was_cut = threading.Event()
         self.recordings = []
         self._pairs, self._is_cut = set(), False
         super().__init__(lab, self._serve)
@@ -46,6 +50,7 @@ class Relay(Listener):
                 with suppress(OSError):
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", by_reset, 0))
                     connection.shutdown(socket.SHUT_RD if by_reset else socket.SHUT_RDWR)
+        self._was_cut.set()
         try:
             yield
         finally:
@@ -69,6 +74,8 @@ class Relay(Listener):
             while (piece := source.recv(self._piece_bytes)) and not self._is_cut:
                 recording += piece
                 target.sendall(piece)
+                if self._stall_bytes and len(recording) > self._stall_bytes:
+                    self._was_cut.wait()
         with suppress(OSError):
             if not self._is_cut:
                 target.shutdown(socket.SHUT_WR)
