@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 from tests.support.faults import holdings
 from tests.support.privileged import make_network, worker_on
@@ -36,6 +37,10 @@ def threads_of(worker):
     return holdings(worker.process.pid)[1]
 
 
+def most_threads_for_a_while(worker):
+    return max(time.sleep(0.01) or threads_of(worker) for _ in range(20))
+
+
 def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
     network = make_network(lab, 3, delay_ms=40)
     here, there, next_door = network.hosts
@@ -50,7 +55,7 @@ def test_a_stream_of_silent_connections_keeps_no_distant_client_out(lab):
     page = lab.execute([sys.executable, "-c", SLOW_SCRAPER, there.address], prefix=here.enter).output
     assert int(re.search(r"^caravan_connections_cut_total (\d+)", page, re.MULTILINE)[1]) > 10 * PLACES
     # Threads that have left the lobby count too, until they are gone.
-    assert poll(lambda: threads_of(worker) <= at_rest[1] + 4 * PLACES + 8, 5)
+    assert poll(lambda: most_threads_for_a_while(worker) <= at_rest[1] + 4 * PLACES + 8, 5)
     assert crowd.popen.poll() is None
 
     crowd.stop()
