@@ -1,10 +1,10 @@
 """`caravan doctor` gives each failure's cause and fix."""
 
 import re
-import signal
 
 import pytest
 
+from tests.support.faults import frozen
 from tests.support.lab import address_list
 from tests.support.lan import DISCOVERY, announced_worker, caravan_on, make_lan
 from tests.support.privileged import make_network, private_mount, worker_on
@@ -47,15 +47,14 @@ def test_a_healthy_cluster(lab):
 
 
 def test_what_is_at_each_address_is_named(lab):
-    good, frozen = lab.workers(2)
-    frozen.process.popen.send_signal(signal.SIGSTOP)
-    lab.cleanup.callback(frozen.process.popen.send_signal, signal.SIGCONT)
+    good, silent = lab.workers(2)
+    lab.cleanup.enter_context(frozen(silent.process.pid))
     stranger = lab.worker(env={"CARAVAN_HOME": lab.folder / "elsewhere"})
     expected = {
         f"localhost:{good.port}": f"is the same worker as {good.address} . list it once",
         stranger.address: "it holds another key . .*caravan key set",
         closed_address(lab): "refuses connections.*no worker runs there.* . start `caravan worker -H 0.0.0.0",
-        frozen.address: "does not answer: a frozen.* . see what holds the port",
+        silent.address: "does not answer: a frozen.* . see what holds the port",
         answering(lab, lambda _: b"CRVN\xff\x00\x01"): "protocol 255.*update Caravan here . install the same",
         answering(lab, lambda _: b"CRVN\x00\x00\x01"): "protocol 0.*update Caravan on that machine",
         answering(lab, lambda _: b"HTTP/1.1 400 Bad Request\r\n"): "another program has the port.* . check",

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.faults import freeze, holdings, naming
+from tests.support.faults import freeze, frozen, holdings, naming
 from tests.support.lab import RUN_SECONDS, TCP, assert_computed_on
 from tests.support.sockets import HOST, Relay, exchange
 from tests.support.stepper import Stepper
@@ -138,9 +138,8 @@ def test_an_interrupt_ends_a_generation_and_its_sessions(lab, dense):
     workers = lab.workers(2)
     client, _ = start_generating(lab, workers, dense)
     # The interrupt must land in our wait: in llama.cpp's logger, its own handler would deadlock.
-    (frozen,) = workers[1].sessions()
-    freeze(frozen)
-    try:
+    (session,) = workers[1].sessions()
+    with frozen(session):
 
         def is_stuck():
             before = client.log()
@@ -150,8 +149,6 @@ def test_an_interrupt_ends_a_generation_and_its_sessions(lab, dense):
         assert poll(is_stuck)
         client.popen.send_signal(signal.SIGINT)
         assert client.popen.wait(10) in (130, -signal.SIGINT)
-    finally:
-        os.kill(frozen, signal.SIGCONT)
     for worker in workers:
         worker.await_no_sessions()
 

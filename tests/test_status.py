@@ -10,6 +10,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.faults import frozen
 from tests.support.lab import TCP, address_list
 from tests.support.privileged import make_network, worker_on
 from tests.support.sockets import closed_address
@@ -43,8 +44,7 @@ def test_devices_sessions_and_links_are_shown_even_while_a_session_is_frozen(lab
     busy, idle = lab.worker("-m", 300), lab.worker("--no-cache", env=TCP)
     assert Stepper(lab, [busy]).ask("allocate", 0, "RPC0", 100) == "granted"
     (process,) = busy.sessions()
-    os.kill(process, signal.SIGSTOP)
-    lab.cleanup.callback(os.kill, process, signal.SIGCONT)
+    lab.cleanup.enter_context(frozen(process))
 
     cluster = status_of(lab, [busy, idle])
     first, second = cluster["workers"]
